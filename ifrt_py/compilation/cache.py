@@ -10,12 +10,19 @@ import re
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 from ifrt_py.core.compile_cache import CompileCache
-from ifrt_py.core.errors import Error, ResourceExhaustedError
+from ifrt_py.core.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+)
 from ifrt_py.program.archive import Archive
 from ifrt_py.program.program import from_archive, sources_of
-from ifrt_py.system.files import PARTIAL_SUFFIX
+from ifrt_py.system import permissions
+from ifrt_py.system.files import PARTIAL_SUFFIX, explained
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.ifrt")
 _ABANDONED_AFTER_SECONDS = 3600
@@ -28,28 +35,18 @@ def native_code(cache: CompileCache, key: str, sources: str) -> bytes | None:
     """
     # Format version 1 named an entry by its key alone.
     for name in (_name(key, sources), key):
-        path = cache.folder / f"{name}.ifrt"
         with contextlib.suppress(Error):
-            entry = Archive.read(path)
-            is_right = entry.header.get("cache_key") == name
-            if is_right and (name != key or sources_of(from_archive(entry, path)) == sources):
-                with contextlib.suppress(OSError):
-                    os.utime(path)
+            entry = _read(cache, name)
+            if name != key or sources_of(from_archive(entry, cache.folder)) == sources:
                 return entry.sections.get("native")
     return None
 
 
 def keep(cache: CompileCache, key: str, sources: str, to_archive: Callable[[], Archive]) -> None:
     """Adds an executable, if it has native code. A failure is only a warning."""
-    name = _name(key, sources)
     try:
         if "native" in (saved := to_archive()).sections:
-            entry = Archive({**saved.header, "cache_key": name}, saved.sections)
-            if entry.size > cache.max_bytes:
-                raise ResourceExhaustedError(f"an entry is larger than max_bytes={cache.max_bytes}")
-            cache.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            entry.write(cache.folder / f"{name}.ifrt")
-            _trim(cache)
+            _write(cache, _name(key, sources), saved)
     except Exception as error:
         cause = error.__cause__ or error  # without the entry's name, so that repeats are shown once
         reason = getattr(cause, "strerror", None) or cause
@@ -57,13 +54,45 @@ def keep(cache: CompileCache, key: str, sources: str, to_archive: Callable[[], A
         warnings.warn(message, RuntimeWarning, stacklevel=8)
 
 
+def _read(cache: CompileCache, name: str) -> Archive:
+    """The entry `name`, which now counts as used. Raises an `Error` if it cannot be relied on."""
+    path = _trusted(_trusted(cache.folder) / f"{name}.ifrt")
+    entry = Archive.read(path)
+    if entry.header.get("cache_key") != name:
+        raise DataLossError(f"{path} holds another entry")
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return entry
+
+
+def _write(cache: CompileCache, name: str, contents: Archive) -> None:
+    entry = Archive({**contents.header, "cache_key": name}, contents.sections)
+    if entry.size > cache.max_bytes:
+        raise ResourceExhaustedError(f"an entry is larger than max_bytes={cache.max_bytes}")
+    permissions.make_private_folder(cache.folder)
+    folder = _trusted(cache.folder)
+    if (path := folder / f"{name}.ifrt").is_symlink():  # which would lead the write elsewhere
+        path.unlink(missing_ok=True)
+    entry.write(path)
+    _trim(folder, cache.max_bytes)
+
+
+def _trusted(path: Path) -> Path:
+    """`path` without links, if no other user could have put code there."""
+    with explained(path, "read"):
+        problem = permissions.exposure(real := Path(os.path.realpath(path)))
+    if problem is not None:
+        raise FailedPreconditionError(f"it is not used, as {problem}")
+    return real
+
+
 def _name(key: str, sources: str) -> str:
     return hashlib.sha256(f"{key} {sources}".encode()).hexdigest()
 
 
-def _trim(cache: CompileCache) -> None:
+def _trim(folder: Path, max_bytes: int) -> None:
     entries, stale = [], time.time() - _ABANDONED_AFTER_SECONDS
-    for path in cache.folder.iterdir():
+    for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):
             if _ENTRY.fullmatch(path.name):
                 status = path.stat()
@@ -72,5 +101,5 @@ def _trim(cache: CompileCache) -> None:
                 path.unlink()
     total = 0
     for _, size, path in sorted(entries, reverse=True):
-        if (total := total + size) > cache.max_bytes:
+        if (total := total + size) > max_bytes:
             path.unlink(missing_ok=True)

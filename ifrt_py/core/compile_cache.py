@@ -24,7 +24,7 @@ class CompileCache:
     """A folder of saved executables that `Client.compile` reuses. Give it to `CompileOptions`.
 
     A damaged entry is a miss, and a folder that cannot be written costs only a warning. Entries
-    hold native code, so nobody whom you do not trust should be able to write there.
+    hold native code, so a folder that another user could change is not used, with a warning.
 
     Attributes:
         folder: Made on first use, for its owner alone.

@@ -35,7 +35,7 @@ class Archive:
         parts = self._parts()
         header_size = len(parts[0])
         prefix = _PREFIX.pack(MAGIC, VERSION, _checksum(VERSION, header_size, *parts), header_size)
-        with files.replacing(path, pipes=False) as file:
+        with files.replacing(path, pipes=False, mode=files.READABLE) as file:
             file.writelines([prefix, *parts])
 
     def _parts(self) -> list[bytes]:

@@ -2,10 +2,10 @@
 
 import contextlib
 import errno
+import functools
 import gzip
 import io
 import os
-import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +22,10 @@ from ifrt_py.core.errors import (
 FilePath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".ifrt-partial"
+OWNER_ONLY = 0o600
+"""The mode of a file that holds what requests brought: options, errors, inputs or outputs."""
+READABLE = 0o644
+"""That of a program. Others may read it, as the umask allows, and never change its code."""
 MAX_UNPACKED = 4 * 2**30
 
 _HEAD = 2**16
@@ -119,10 +123,11 @@ def _too_large(path: FilePath, limit: int) -> InvalidArgumentError:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath, *, pipes: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: FilePath, *, pipes: bool = True, mode: int = OWNER_ONLY) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` in one step, so a kill or a full disk spares the old.
 
-    A pipe or a device is written in place, or refused without `pipes`.
+    It has no permission beyond `mode`, nor any that the old file lacked. A pipe or a device is
+    written in place, or refused without `pipes`.
     """
     with explained(path, "write"):
         if Path(path).exists() and not Path(path).is_file():
@@ -134,9 +139,9 @@ def replacing(path: FilePath, *, pipes: bool = True) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(path))
         draft = target.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
         try:
-            with draft.open("xb") as file:
+            with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
                 with contextlib.suppress(OSError):  # there may be no old file
-                    shutil.copymode(target, draft)
+                    os.fchmod(file.fileno(), target.stat().st_mode & mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,5 +1,7 @@
 import os
+import shlex
 import stat
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +104,57 @@ def test_a_cache_that_cannot_take_an_entry_only_warns(toy, program, folder, tmp_
         with pytest.warns(RuntimeWarning, match=reason) as warnings:
             assert ifrt.Client(toy).compile(program, options).name == "double"
         assert warnings[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("where", "mode"), [(".", 0o777), (".", 0o1777), (".", 0o770), (".", 0o703), ("..", 0o777)]
+)
+@pytest.mark.parametrize("by_link", [False, True])
+def test_a_folder_that_others_can_change_is_not_used(toy, tmp_path, where, mode, by_link):
+    client, folder = ifrt.Client(toy), tmp_path / "above" / "cache"
+    client.compile(times(2), cached(folder))
+    (tmp_path / "link").symlink_to(folder)
+    options = cached(tmp_path / "link" if by_link else folder)
+    (folder / where).chmod(mode)
+    for factor in (2, 3):
+        with pytest.warns(RuntimeWarning, match="not used, as other users can write") as warnings:
+            client.compile(times(factor), options)
+    assert (len(toy.compiled), toy.loaded, len(list(folder.iterdir()))) == (3, [], 1)
+
+    subprocess.run(shlex.split(str(warnings[0].message).partition("run: ")[2]), check=True)
+    client.compile(times(2), options)
+    assert len(toy.loaded) == 1
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.parametrize("where", [".", ".."])
+def test_another_users_folder_is_not_used(toy, tmp_path, where):
+    client, folder = ifrt.Client(toy), tmp_path / "above" / "cache"
+    client.compile(times(2), cached(folder))
+    os.chown(folder / where, 54321, -1)
+    with pytest.warns(RuntimeWarning, match="belongs to another user"):
+        client.compile(times(2), cached(folder))
+    assert toy.loaded == []
+
+
+def test_an_entry_that_others_can_write_is_replaced(toy, folder):
+    client = ifrt.Client(toy)
+    client.compile(times(2), cached(folder))
+    next(folder.iterdir()).chmod(0o666)
+    for _ in range(2):
+        client.compile(times(2), cached(folder))
+    assert (len(toy.compiled), len(toy.loaded)) == (2, 1)
+
+
+def test_a_cache_works_under_a_sticky_folder_and_any_umask(toy, tmp_path):
+    tmp_path.chmod(0o1777)
+    before = os.umask(0)
+    try:
+        for _ in range(2):
+            ifrt.Client(toy).compile(times(2), cached(tmp_path / "made" / "cache"))
+    finally:
+        os.umask(before)
+    assert (len(toy.compiled), len(toy.loaded)) == (1, 1)
 
 
 def test_what_has_no_native_code_to_keep_is_not_kept(client, program, folder):
