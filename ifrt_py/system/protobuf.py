@@ -40,11 +40,16 @@ class Message:
         return bytes(memoryview(self.one(number, b""))).decode(errors="replace")
 
     def numbers(self, number: int) -> list[int]:
-        """A repeated field of integers, which are packed."""
-        found, data, position = [], self.one(number, b""), 0
-        while position < len(data):
-            value, position = _read_number(data, position)
-            found.append(value)
+        """A repeated field of integers, packed or not."""
+        found = []
+        for data in self.all(number):
+            if isinstance(data, int):
+                found.append(data)
+                continue
+            position = 0
+            while position < len(data):
+                value, position = _read_number(data, position)
+                found.append(value)
         return found
 
     def without(self, *numbers: int) -> bytes:

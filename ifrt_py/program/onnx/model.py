@@ -84,8 +84,8 @@ def describe(data: bytes) -> Contents:
     weights += [sparse.child(1) for sparse in graph.children(_SPARSE_INITIALIZERS)]
     # Older exporters list the weights among the inputs too.
     given = {tensor.text(8) for tensor in weights}
-    inputs = tuple(_spec(value) for value in graph.children(_INPUTS) if value.text(1) not in given)
-    outputs = tuple(map(_spec, graph.children(_OUTPUTS)))
+    inputs = tuple(spec_of(value) for value in graph.children(_INPUTS) if value.text(1) not in given)
+    outputs = tuple(map(spec_of, graph.children(_OUTPUTS)))
     names = [spec.path for spec in outputs]
     result = "*" if len(names) == 1 else ["namedtuple Outputs", names, ["*"] * len(names)]
     return Contents(
@@ -206,7 +206,8 @@ def _size(key: str, size: Any) -> int | str | None:
     return size if isinstance(size, str | None) else checks.integer(f"dims[{key!r}]", size, 0)
 
 
-def _spec(value: Message) -> ArraySpec:
+def spec_of(value: Message) -> ArraySpec:
+    """The type in a `ValueInfoProto`."""
     name, kind = value.text(1), value.child(2)
     if kind.all(_SEQUENCE):
         return ArraySpec((None,), object, name)
@@ -216,7 +217,7 @@ def _spec(value: Message) -> ArraySpec:
     if not 1 <= tensor.one(1) <= len(known):
         raise ValueError(f"{name!r} has no type, or one that this release does not know")
     sizes = map(_dimension, tensor.child(2).children(1)) if tensor.all(2) else dimensions.ANY_RANK
-    return ArraySpec(sizes, _dtype(known[tensor.one(1) - 1]), name)
+    return ArraySpec(sizes, dtype_of(tensor.one(1)), name)
 
 
 def _dimension(dimension: Message) -> int | str | None:
@@ -226,7 +227,9 @@ def _dimension(dimension: Message) -> int | str | None:
     return None if (name := dimension.text(2)) in ("", "?", "*", "-1", "None") else name
 
 
-def _dtype(name: str) -> np.dtype[Any]:
+def dtype_of(element_type: int) -> np.dtype[Any]:
+    """The dtype of a `TensorProto.DataType`."""
+    name = _ELEMENT_TYPES.split()[element_type - 1]
     if name == "string":
         return np.dtypes.StringDType()
     if not hasattr(np, name):
