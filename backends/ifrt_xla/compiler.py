@@ -14,12 +14,20 @@ from jax.extend.mlir import ir
 
 from ifrt_py import CompileError, Program
 from ifrt_py.core import custom_calls
-from ifrt_py.system import reentry
+from ifrt_py.system import reentry, source_paths
+from ifrt_py.system.protobuf import field
 from ifrt_xla import jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
 from ifrt_xla.tracing.tracer import MODULE_PREFIX
 
 _OWN_OPTIONS = "ifrt.xla_options"
 _LONGEST_MESSAGE = 2000
+# XLA's settings that name a folder, with their numbers in xla.proto. It saves them with the code.
+_FOLDERS = {
+    "xla_gpu_cuda_data_dir": 61,
+    "xla_dump_to": 109,
+    "xla_gpu_per_fusion_autotune_cache_dir": 310,
+}
+_UNUSED_FIELD = 2047  # whose tag is as long as theirs
 
 
 @attrs.frozen
@@ -34,11 +42,6 @@ class Code:
     @functools.cached_property
     def probe_count(self) -> int:
         return jaxlib_api.optimized_hlo(self.loaded).count(f'target="{probes.PREFIX}')
-
-    def serialize(self) -> bytes:
-        """One byte for whether it has probes, then XLA's own form."""
-        # Code that was itself deserialized would be written again without its kernels.
-        return self.serialized or bytes([self.probed]) + bytes(self.loaded.serialize())
 
 
 class Platform(Protocol):
@@ -98,6 +101,7 @@ class Compiler:
         size, donates = len(program.bytecode), bool(program.donated_inputs)
         late = probed and scheduled_probes.can_add(size, donates=donates)
 
+        source_paths.shorten(module)  # XLA keeps the locations in its code, which may be saved
         with module.context, ir.Location.unknown():
             name = MODULE_PREFIX + re.sub(r"\W", "_", program.name, flags=re.ASCII)
             module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
@@ -116,8 +120,33 @@ class Compiler:
             raise _explained(program, str(error)) from error
         return Code(loaded, late if partitioned else probed, takes_run_id)
 
+    def full_paths(self) -> Mapping[str, str]:
+        """The program's source files, by the short names that its code has for them."""
+        return source_paths.shorten(self.program.module())
+
+    def serialize(self, code: Code) -> bytes:
+        """One byte for whether it has probes, then XLA's own form."""
+        if code.serialized and _names_folders(code):  # as the code in older files does
+            code = self.compile(probed=code.probed)
+        # Code that was itself deserialized would be written again without its kernels.
+        data = code.serialized or bytes([code.probed]) + bytes(code.loaded.serialize())
+        # Elsewhere the form may have checksums.
+        return self._without_folders(data) if self.backend.client.platform == "cpu" else data
+
+    def _without_folders(self, data: bytes) -> bytes:
+        """Blanks XLA's settings that name one, and keeps the length of all that encloses them."""
+        settings = self._options.executable_build_options.debug_options
+        for name, number in _FOLDERS.items():
+            if folder := str(self.overrides.get(name) or getattr(settings, name, "")).encode():
+                blank = bytes(len(folder))
+                data = data.replace(field(number, folder), field(_UNUSED_FIELD, blank))
+                # An override is also kept by its name. Loading takes our options in its place.
+                old, new = (field(1, name) + field(2, field(1, v)) for v in (folder, blank))
+                data = data.replace(old, new)
+        return data
+
     def deserialize(self, serialized: bytes) -> Code:
-        """Loads what `Code.serialize` wrote."""
+        """Loads what `serialize` wrote."""
         if self.program.host_callbacks:
             _refuse_calls_to_the_host(self.program, self.program.module())
         _prepare_libraries(self.program)
@@ -132,6 +161,11 @@ def own_options(program: Program) -> dict[str, Any]:
         return {}
     marks = program.module().operation.attributes
     return dict(json.loads(marks[_OWN_OPTIONS].value)) if _OWN_OPTIONS in marks else {}
+
+
+def _names_folders(code: Code) -> bool:
+    table = jaxlib_api.optimized_hlo(code.loaded).partition("\nFileNames\n")[2].partition("\n\n")[0]
+    return any(map(source_paths.is_absolute, re.findall(r'^\d+ "(.*)"$', table, re.MULTILINE)))
 
 
 def _call_back(backend: "weakref.ref[Platform]", x64: bool, callback: Any, *args: Any) -> Any:

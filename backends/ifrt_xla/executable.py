@@ -52,7 +52,8 @@ class XlaExecutable(Executable):
         self._defers_errors = code.takes_run_id and several and not self._spans_processes
         self._ordinals = timer.ordinals(self.local_devices)
         self._timer, self._needs_probes = compiler.backend.timer, compiler.backend.has_probes
-        self.module = hlo_text.Module(functools.partial(jaxlib_api.optimized_hlo, code.loaded))
+        self._compiler = compiler
+        self.module = self._module_of(code)
 
         self.inputs, self._outputs = _placements(compiler, code)
         self._run_id_input = self.inputs.pop() if code.takes_run_id else None
@@ -133,9 +134,7 @@ class XlaExecutable(Executable):
             if compiler is not None and (code := compiler.compile(probed=True)).probed:
                 self._observed_code = code
                 self._probed_code[0] = code.loaded
-                self.module = hlo_text.Module(
-                    functools.partial(jaxlib_api.optimized_hlo, code.loaded)
-                )
+                self.module = self._module_of(code)
         if self._timer is not None:
             self._timer.prepare(self.local_devices)
 
@@ -175,7 +174,11 @@ class XlaExecutable(Executable):
         return jaxlib_api.memory_stats(self.code.loaded)
 
     def serialize(self) -> bytes:
-        return self.code.serialize()
+        return self._compiler.serialize(self.code)
+
+    def _module_of(self, code: Code) -> hlo_text.Module:
+        text = functools.partial(jaxlib_api.optimized_hlo, code.loaded)
+        return hlo_text.Module(text, self._compiler.full_paths)
 
     def _publish_options(self, args: Sequence[Any], launch: Launch, number: int) -> Sequence[Any]:
         """Lets callbacks find the options, and keeps their code alive meanwhile."""

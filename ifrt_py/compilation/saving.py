@@ -1,5 +1,8 @@
 """Executables in files: the program, and native code with what it was built for."""
 
+import hashlib
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +17,8 @@ from ifrt_py.program.archive import Archive, malformed_as_damaged
 from ifrt_py.system.files import FilePath
 
 _PACKED = "packed "
+_PATH = re.compile(r"(?<![^=\s\"'])/\S+")
+_HASHED = "<path "
 
 
 @attrs.frozen
@@ -38,10 +43,12 @@ class Saved:
         if self.backend != wanted.backend.name:
             return f"backend was {self.backend!r} and is {wanted.backend.name!r}"
         here = wanted.built_for()
+        # A compiler option with a path is not kept, so it has to fit only if it is given again.
+        names = {*here, *(n for n, v in self.built_for.items() if _HASHED not in str(v))}
         differences = [
             f"{name} was {self.built_for.get(name)!r} and is {here.get(name)!r}"
-            for name in sorted({*here, *self.built_for})
-            if self.built_for.get(name) != here.get(name)
+            for name in sorted(names)
+            if _without_paths(self.built_for.get(name)) != _without_paths(here.get(name))
         ]
         return "; ".join(differences) or None
 
@@ -57,12 +64,22 @@ def to_archive(
     if (native := executable.serialize()) is not None:
         sections["native"] = native
     sections |= {_PACKED + key: code for key, code in (packed or {}).items()}
+    given = compilation.options.compiler_options
     description = {
         "backend": compilation.backend.name,
-        "compiler_options": dict(compilation.options.compiler_options),
-        "built_for": compilation.built_for(),
+        "compiler_options": {n: v for n, v in given.items() if not _PATH.search(str(v))},
+        "built_for": {n: _without_paths(v) for n, v in compilation.built_for().items()},
     }
     return Archive({**program.header, "executable": description}, sections)
+
+
+def _without_paths(setting: Any) -> Any:
+    """A setting, such as `XLA_FLAGS`, with a hash for each absolute path. It still compares."""
+
+    def hashed(path: re.Match[str]) -> str:
+        return f"{_HASHED}{hashlib.sha256(os.fsencode(path[0])).hexdigest()[:12]}>"
+
+    return _PATH.sub(hashed, setting) if isinstance(setting, str) else setting
 
 
 def read(path: FilePath, backend_name: str) -> Saved:

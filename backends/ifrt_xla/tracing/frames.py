@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ifrt_py
+from ifrt_py.system.source_paths import LIBRARY
 
 _NNX_LAYERS, _NNX_JIT = "/flax/nnx/nn/", "/flax/nnx/transforms/compilation.py"
 
@@ -18,14 +19,19 @@ class Frame(NamedTuple):
 
 
 class Frames:
-    """`tables` has the rows under `FileNames`, `StackFrames` and so on, by their numbers."""
+    """`tables` has the rows under `FileNames`, `StackFrames` and so on, by their numbers.
 
-    def __init__(self, tables: Mapping[str, Mapping[str, str]]) -> None:
-        self._tables = tables
-        self._ours = f"{Path(ifrt_py.__file__).parent}/", f"{Path(__file__).parent.parent}/"
+    `paths` has the full paths of the files that go by a short name there.
+    """
+
+    def __init__(self, tables: Mapping[str, Mapping[str, str]], paths: Mapping[str, str]) -> None:
+        self._tables, self._paths = tables, paths
+        folders = Path(ifrt_py.__file__).parent, Path(__file__).parent.parent
+        self._ours = tuple(name for f in folders for name in (f"{f}/", f"{LIBRARY}{f.name}/"))
         self._standard_library = f"{sysconfig.get_path('stdlib')}/"
         self._known: dict[str, tuple[str, list[str]]] = {}
-        self._has_nnx = any(_NNX_LAYERS in name for name in tables["FileNames"].values())
+        files = [*tables["FileNames"].values(), *paths.values()]
+        self._has_nnx = any(_NNX_LAYERS in file for file in files)
 
     def place(self, number: str) -> tuple[str, list[str]]:
         """The `file:line` of a frame, outside installed libraries if any caller is, and a scope.
@@ -48,13 +54,15 @@ class Frames:
             file = tables["FileNames"].get(field(r"file_name_id=(\d+)", place), "")
             function = tables["FunctionNames"].get(field(r"function_name_id=(\d+)", place), "")
             if file := unescaped(file[1:-1]):
+                file = self._paths.get(file, file)
                 yield Frame(file, unescaped(function[1:-1]), field(r" line=(\d+)", place))
             parent = int(field(r"parent_frame_id=(\d+)", frame) or 0) - none
             number = str(parent if parent < int(number) else 0)
 
     def _is_library(self, file: str) -> bool:
         is_installed = "/site-packages/" in file or "/dist-packages/" in file
-        return is_installed or file.startswith((*self._ours, self._standard_library, "<frozen"))
+        others = *self._ours, self._standard_library, LIBRARY, "<frozen"
+        return is_installed or file.startswith(others)
 
     def _modules(self, stack: list[Frame]) -> list[str]:
         names = []

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -28,21 +28,26 @@ class Source:
 
 
 class Module:
-    """What traces need of a compiled module. Its text is read when they first do."""
+    """What traces need of a compiled module. Its text is read when they first do.
 
-    def __init__(self, text: Callable[[], str]) -> None:
-        self._text = text
+    `paths` gives the full path of each source file that the text has a short name for.
+    """
+
+    def __init__(
+        self, text: Callable[[], str], paths: Callable[[], Mapping[str, str]] = dict
+    ) -> None:
+        self._text, self._paths = text, paths
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
-        return sources(self._text())
+        return sources(self._text(), self._paths())
 
     @functools.cached_property
     def schedule(self) -> Schedule:
         return Schedule(self._text())
 
 
-def sources(text: str) -> dict[str, Source]:
+def sources(text: str, paths: Mapping[str, str] | None = None) -> dict[str, Source]:
     """The source of each instruction, by its name."""
     tables: dict[str, dict[str, str]] = collections.defaultdict(dict)
     members: dict[str, list[Source]] = collections.defaultdict(list)
@@ -52,7 +57,7 @@ def sources(text: str) -> dict[str, Source]:
     for line in text.split("\n"):
         if instruction := _INSTRUCTION.match(line):
             name, opcode = instruction.groups()
-            frames = frames or Frames(tables)  # the tables come before any instruction
+            frames = frames or Frames(tables, paths or {})  # the tables come before any instruction
             location, modules = frames.place(field(r"stack_frame_id=(\d+)", line))
             source = Source(_source_name(line, modules), location, _kind(opcode, line))
             if opcode == "fusion":
