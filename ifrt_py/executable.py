@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import attrs
 
 from ifrt_py import native
+from ifrt_py.compilation import cache
 from ifrt_py.compilation.compilation import Compilation
 from ifrt_py.compilation.compiler import Built
 from ifrt_py.core import outcomes
@@ -345,6 +346,12 @@ def client_of(exe: LoadedExecutable) -> ClientState:
 def can_cancel(exe: LoadedExecutable) -> bool:
     """Whether `ExecuteResult.cancel` stops its executions."""
     return exe._shared.info.cancellable
+
+
+def remembered(exe: LoadedExecutable, key: Callable[[], str], answer: Callable[[], Any]) -> Any:
+    """`answer`'s result, through the cache that `exe` was compiled with, if any."""
+    folder = exe._shared.compilation.options.cache
+    return answer() if folder is None else cache.remembered(folder, key(), answer)
 
 
 def record_refusal(exe: LoadedExecutable, options: object, error: Exception) -> None:

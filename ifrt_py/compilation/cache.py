@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ifrt_py.core.compile_cache import CompileCache
 from ifrt_py.core.errors import (
@@ -52,6 +53,17 @@ def keep(cache: CompileCache, key: str, sources: str, to_archive: Callable[[], A
         reason = getattr(cause, "strerror", None) or cause
         message = f"nothing was added to the compile cache in {cache.folder}: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=8)
+
+
+def remembered(cache: CompileCache, key: str, answer: Callable[[], Any]) -> Any:
+    """`answer`'s result, of JSON's types. It is kept under `key`, unless it is None."""
+    name = _name(key, "verdict")
+    with contextlib.suppress(Error, KeyError):
+        return _read(cache, name).header["verdict"]
+    if (verdict := answer()) is not None:
+        with contextlib.suppress(Error, OSError):  # of which the compile has warned
+            _write(cache, name, Archive({"verdict": verdict}, {}))
+    return verdict
 
 
 def _read(cache: CompileCache, name: str) -> Archive:

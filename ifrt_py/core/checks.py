@@ -21,6 +21,13 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
     raise InvalidArgumentError(f"{name} should be {wanted}, got {value!r}")
 
 
+def flag(name: str, value: Any) -> bool:
+    """`value`, if it is a bool. Text such as "no" would count as true."""
+    if not isinstance(value, bool):
+        raise InvalidArgumentError(f"{name} should be True or False, got {value!r}")
+    return value
+
+
 def seconds(name: str, value: Any) -> float:
     """`value` as a time that a lock can wait for. A time in the past is 0."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:

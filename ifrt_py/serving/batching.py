@@ -1,16 +1,22 @@
 """Which waiting requests share an execution."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import attrs
+import numpy as np
 
 from ifrt_py.core import checks, custom_calls
-from ifrt_py.core.custom_options import PROFILING_KEY, CustomOptions
+from ifrt_py.core.custom_options import PROFILING_KEY
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.executable import LoadedExecutable
 from ifrt_py.serving import open_program
+from ifrt_py.serving.isolation.rows import Rows
+from ifrt_py.serving.isolation.subject import Sizes, Subject, small_sizes
 from ifrt_py.serving.job import Job
+from ifrt_py.serving.layout import Bucket
 from ifrt_py.serving.model import Model
 
 OPEN_MAX_SIZE = 64
@@ -27,6 +33,10 @@ def _max_delay(value: float) -> float:
     return checks.seconds("max_delay", value)
 
 
+def _unchecked(value: bool) -> bool:
+    return checks.flag("unchecked", value)
+
+
 def _reads(names: Iterable[str] | None) -> tuple[str, ...] | None:
     if names is None:
         return None
@@ -40,9 +50,10 @@ def _reads(names: Iterable[str] | None) -> tuple[str, ...] | None:
 class Batching:
     """Has a `Queue` merge waiting requests into one execution.
 
-    The model must treat rows independently. Each member keeps its own options and record, with a
-    share of the run time in proportion to its size. Requests that differ in an option which the
-    program may read are not merged.
+    It merges them only if the model is shown to treat rows independently. Otherwise each runs
+    alone, and a warning names the op. Each member keeps its own options and record, with a share of
+    the run time in proportion to its size. Requests are not merged if they differ in an argument
+    that has no rows, or in an option which the program may read.
 
     Attributes:
         max_size: The most rows to merge. By default, as many as the model takes, or 64 if it
@@ -54,12 +65,14 @@ class Batching:
             this name.
         reads: The custom options that the program or its backend reads. By default none, or for a
             program with callbacks or kernels that can see options, all but those for profiling.
+        unchecked: Takes your word that the rows are independent.
     """
 
     max_size: int | None = attrs.field(default=None, converter=_max_size)
     max_delay: float = attrs.field(default=0.01, converter=_max_delay)
     dimension: str = "batch"
     reads: tuple[str, ...] | None = attrs.field(default=None, converter=_reads, kw_only=True)
+    unchecked: bool = attrs.field(default=False, converter=_unchecked, kw_only=True)
 
 
 def filled_in(batching: Batching, served: LoadedExecutable | Model) -> Batching:
@@ -83,17 +96,17 @@ def batched(model: Model, batching: Batching) -> Model:
             f"{sample.name} has no dimension named {rows!r}; "
             f"give Batching a dimension among {', '.join(map(repr, layout.sizes))}"
         )
-    for role, specs, axes, remedy in (
-        ("argument", sample.inputs, [p.shape if p else () for p in layout.inputs], "bind it"),
-        ("output", sample.outputs, layout.outputs, "compute it for each row"),
+    for role, specs, axes, allowed in (
+        ("argument", sample.inputs, [p.shape if p else () for p in layout.inputs], (0, 1)),
+        ("output", sample.outputs, layout.outputs, (1,)),
     ):
         for index, (spec, own) in enumerate(zip(specs, axes, strict=True)):
-            if own.count(rows) != 1:
+            if own.count(rows) not in allowed and layout.sizes:
+                naming = open_program.naming(sample, rows) if layout.declared else None
                 raise InvalidArgumentError(
                     f"{sample.name} cannot be batched: {role} {index} ({spec.path or spec}) "
-                    f"should have one {rows} axis, as each request has its own part; {remedy}"
-                    + ", or name that axis with from_onnx's dims"
-                    * (layout.declared is not None)
+                    f"should have one {rows} axis, as each request has its own part; "
+                    + (naming or "compute it for each row, or leave batching out")
                 )
     for spec in sample.program.inputs[: len(sample.bound_arrays)]:
         if rows in spec.shape:
@@ -110,12 +123,55 @@ def batched(model: Model, batching: Batching) -> Model:
     return attrs.evolve(model, layout=attrs.evolve(layout, batch=rows))
 
 
-def read_options(model: Model, batching: Batching | None) -> Callable[[CustomOptions], object]:
-    """Gives what a request's options must have in common with the others of its batch."""
-    program, names = model.sample.program, batching.reads if batching else ()
-    if names is None and custom_calls.may_read_options(program.custom_calls, program.bytecode):
-        return lambda options: {k: repr(v) for k, v in options.items() if k not in _FOR_PROFILING}
-    return lambda options: [repr(options.get(name)) for name in names or ()]
+def why_alone(model: Model, batching: Batching) -> str | None:
+    """What keeps the rows of a `batched` model from being shown independent, if anything."""
+    if batching.unchecked:
+        return None
+    layout, sample, rows = model.layout, model.sample, batching.dimension
+    weights = dict(enumerate(sample.bound_arrays))
+    padded = {n: own for n, own in layout.sizes.items() if own is not open_program.EVERY_SIZE}
+
+    def bucket(sizes: Sizes) -> Bucket:
+        return tuple(sizes[name] for name in padded)
+
+    subject = Subject(
+        sample,
+        lambda sizes: model.traced(bucket(sizes)) if model.traced else sample.program,
+        lambda sizes, args: model.executable(bucket(sizes)).execute(args[len(weights) :]).wait(),
+        [*[None] * len(weights), *layout.inputs],
+    )
+    counts = padded.get(rows) or [batching.max_size or OPEN_MAX_SIZE]
+    axes = [own.index(rows) for own in layout.outputs]
+    return Rows(subject, rows, counts, axes, small_sizes(padded)).problem(weights)
+
+
+def in_common(model: Model, batching: Batching | None) -> Callable[[Job], object]:
+    """Gives what a request must have in common with the others of its batch."""
+    if batching is None:
+        return lambda job: None
+    program, names, rows = model.sample.program, batching.reads, batching.dimension
+    shared = [i for i, own in enumerate(model.layout.inputs) if not own or rows not in own.shape]
+    reads_all = names is None and custom_calls.may_read_options(
+        program.custom_calls, program.bytecode
+    )
+
+    def common(job: Job) -> object:
+        options = job.request.custom_options
+        if reads_all:
+            read: Any = {k: repr(v) for k, v in options.items() if k not in _FOR_PROFILING}
+        else:
+            read = [repr(options.get(name)) for name in names or ()]
+        return read, [_identity(job.item.args[index]) for index in shared]
+
+    return common
+
+
+def _identity(arg: Any) -> object:
+    """Equal only for equal arguments. One on a device is not read, so it equals only itself."""
+    if type(arg) is not np.ndarray:
+        return id(arg)
+    data = repr(arg.tolist()).encode() if arg.dtype.hasobject else arg.tobytes()
+    return arg.shape, hashlib.sha256(data).digest()
 
 
 def gather(
@@ -144,7 +200,7 @@ def gather(
         if rows >= limit:
             break
         margins = [size - job.item.padded[name] for name, size in shape]
-        if job.alone or job.read_options != head.read_options or min(margins, default=0) < 0:
+        if job.alone or job.common != head.common or min(margins, default=0) < 0:
             continue
         if not any(margins):
             add(job, limit)

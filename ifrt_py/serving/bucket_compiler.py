@@ -2,14 +2,17 @@
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
+
+import attrs
 
 from ifrt_py.client import Client
 from ifrt_py.core import checks
@@ -19,12 +22,13 @@ from ifrt_py.core.events import note_compile
 from ifrt_py.executable import LoadedExecutable, warm_up
 from ifrt_py.program import Program
 from ifrt_py.serving import open_program
-from ifrt_py.serving.layout import Bucket, Layout
+from ifrt_py.serving.layout import UNUSUAL, Bucket, Layout
 from ifrt_py.serving.output_shapes import OutputShapes
 from ifrt_py.serving.padded import Padded, as_data, shape_at
 
 MAX_BUCKETS = 1024
 MAX_PARALLEL_COMPILES = 4
+_REQUEST_PROGRAMS_KEPT = 16
 _MOST_LISTED = 100_000  # with repeats
 _NO_WAIT_NS = 100_000
 
@@ -68,22 +72,26 @@ class BucketCompiler:
         self._one_at_a_time, self._warming = threading.Lock(), threading.Lock()
 
         inputs = [leaf if isinstance(leaf, Padded) else None for leaf in leaves]
-        self._sizes = _checked_sizes(sizes, inputs)
-        self.buckets = list(itertools.product(*self._sizes.values()))
-        self._outputs: OutputShapes | None = None
-
-    def start(self, progress: Progress | None) -> None:
-        """Compiles all buckets, unless `progress` is None, and works out `layout`."""
-        if progress is not None:
-            self._compile_all(progress)
-        first = self._program(self.buckets[0])
-        outputs = OutputShapes(self._sizes, self._program, self._trace, list(self._programs))
-        inputs = [
-            as_data(leaf, spec) if isinstance(leaf, Padded) else None
-            for leaf, spec in zip(self._leaves, first.inputs, strict=True)
+        self.sizes = _checked_sizes(sizes, inputs)
+        self.buckets = list(itertools.product(*self.sizes.values()))
+        self.outputs = OutputShapes(self.sizes)
+        self._alone = functools.lru_cache(_REQUEST_PROGRAMS_KEPT)(self._trace_alone)
+        specs = self.program(self.buckets[0]).inputs
+        self.inputs = [
+            as_data(leaf, spec) if leaf else None for leaf, spec in zip(inputs, specs, strict=True)
         ]
-        self.layout = Layout(self._sizes, inputs, outputs.axes, outputs.cuts)
-        self._outputs = outputs
+
+    def layout(self, moved: Collection[tuple[int, int]]) -> Layout:
+        """`moved` is `Proof.moved`. Only the first call's counts."""
+        if self.outputs.axes is None:
+            self.outputs.settle(self.program, moved)
+        return Layout(self.sizes, self.inputs, self.outputs.axes or ())
+
+    def executable(self, sizes: Bucket) -> LoadedExecutable:
+        """That of any sizes. It is kept only for a bucket."""
+        if sizes in self.buckets:
+            return self.compile(sizes)
+        return self.client.compile(self.program(sizes), self._options)
 
     def compile(self, bucket: Bucket) -> LoadedExecutable:
         """The executable for `bucket`, which is compiled at most once."""
@@ -93,10 +101,10 @@ class BucketCompiler:
                 if bucket in self.compiled or time.monotonic_ns() - began > _NO_WAIT_NS:
                     note_compile("wait", "", began)
                 if bucket not in self.compiled:
-                    self.compiled[bucket] = self._compile(self._program(bucket))
+                    self.compiled[bucket] = self._compiled(bucket, self.program(bucket))
         return self.compiled[bucket]
 
-    def _compile_all(self, progress: Progress) -> None:
+    def compile_all(self, progress: Progress) -> None:
         """Traces on this thread, whose JAX settings apply, while others compile."""
         threads = min(MAX_PARALLEL_COMPILES, os.cpu_count() or 1)
         total, waiting = len(self.buckets), iter(self.buckets)
@@ -106,25 +114,34 @@ class BucketCompiler:
             for done, bucket in enumerate(self.buckets, 1):
                 for ahead in itertools.islice(waiting, threads + 1 - len(started)):
                     started[ahead] = pool.submit(
-                        contextvars.copy_context().run, self._compile, self._program(ahead)
+                        contextvars.copy_context().run, self._compiled, ahead, self.program(ahead)
                     )
                 self.compiled[bucket] = started.pop(bucket).result()
                 progress(done, total)
 
-    def _compile(self, program: Program) -> LoadedExecutable:
+    def _compiled(self, bucket: Bucket, program: Program) -> LoadedExecutable:
+        if bucket in self.compiled:
+            return self.compiled[bucket]
         executable = self.client.compile(program, self._options)
         with self._warming:  # each needs room for its inputs
             warm_up(executable)
         return executable
 
-    def _program(self, bucket: Bucket) -> Program:
-        if bucket not in self._programs:
-            program = self._trace(bucket, sharded=True)
-            if self._outputs is not None:  # on demand
+    def program(self, sizes: Bucket) -> Program:
+        """The function at any sizes. Raises `CompileError` if it does not take them."""
+        if sizes not in self._programs:
+            if sizes not in self.buckets:
+                return self._alone(sizes)
+            program = self._trace(sizes, sharded=True)
+            if self.outputs.axes is not None:  # on demand
                 self._check_unchanged()
-                self._outputs.check(bucket, program)
-            self._programs[bucket] = program
-        return self._programs[bucket]
+            self.outputs.note(sizes, program, is_bucket=True)
+            self._programs[sizes] = program
+        return self._programs[sizes]
+
+    def _trace_alone(self, sizes: Bucket) -> Program:
+        self.outputs.note(sizes, program := self._trace(sizes), is_bucket=False)
+        return program
 
     def _check_unchanged(self) -> None:
         first = self._programs[self.buckets[0]]
@@ -139,7 +156,7 @@ class BucketCompiler:
         """Without `sharded`, the sizes need not divide among devices."""
         import jax
 
-        sizes = dict(zip(self._sizes, bucket, strict=True))
+        sizes = dict(zip(self.sizes, bucket, strict=True))
         try:
             examples = self._structure.unflatten(
                 jax.ShapeDtypeStruct(
@@ -176,16 +193,28 @@ class OpenCompiler:
         listed = _listed_sizes(sizes)
         self.client, self._executable = client, client.compile(program, options)
         leaves = self._executable.flatten(*examples) if examples else ()
-        self.layout = open_program.layout_of(self._executable, listed, leaves)
+        self._layout = open_program.layout_of(self._executable, listed, leaves)
+        self.sizes, self.inputs = listed, self._layout.inputs
         self.buckets = list(itertools.product(*listed.values()))
         self.compiled = dict.fromkeys(self.buckets, self._executable)
 
-    def start(self, progress: Progress | None) -> None:
-        if progress is not None:
-            progress(len(self.buckets), len(self.buckets))
+    def layout(self, moved: Collection[tuple[int, int]]) -> Layout:
+        axes = [
+            [UNUSUAL if (index, axis) in moved else name for axis, name in enumerate(own)]
+            for index, own in enumerate(self._layout.outputs)
+        ]
+        return attrs.evolve(self._layout, outputs=axes)
+
+    def compile_all(self, progress: Progress) -> None:
+        progress(len(self.buckets), len(self.buckets))
 
     def compile(self, bucket: Bucket) -> LoadedExecutable:
         return self._executable
+
+    executable = compile
+
+    def program(self, sizes: Bucket) -> Program:
+        return self._executable.program
 
 
 def _without_data(leaf: Any) -> Any:

@@ -1,24 +1,29 @@
 """One model over a set of padded shapes."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ifrt_py.client import Client
+from ifrt_py.core import checks
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.compile_options import CompileOptions
-from ifrt_py.core.errors import InvalidArgumentError
+from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.executable import LoadedExecutable, record_refusal, warm_up
 from ifrt_py.held_request import as_one_request
 from ifrt_py.program import Program
 from ifrt_py.serving.bucket_compiler import BucketCompiler, OpenCompiler, Progress
-from ifrt_py.serving.layout import Bucket
+from ifrt_py.serving.isolation.cuts import Cut
+from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Padding, Proof
+from ifrt_py.serving.isolation.subject import Subject
+from ifrt_py.serving.layout import UNUSUAL, Bucket, Sizes
 from ifrt_py.serving.model import Model
-from ifrt_py.serving.open_program import EVERY_SIZE
 from ifrt_py.serving.weights import Weights
 
 
@@ -26,8 +31,8 @@ class Buckets:
     """A function compiled for every combination of `sizes`. Call it, or give it to a `Queue`.
 
     A request is padded to the smallest shape that holds it, and its outputs are cut to the shapes
-    that the function gives for it alone. The function must keep padding out of the values that
-    remain, as an attention mask does. All methods are thread-safe.
+    that the function gives for it alone. A function whose values the padding would change is
+    refused, with the line that needs a mask. All methods are thread-safe.
 
     Args:
         client: Where to compile.
@@ -40,6 +45,8 @@ class Buckets:
         on_demand: Compiles only the smallest shape now, and each other when a request needs it.
         progress: Called with the number of shapes done and their total. By default, a line on
             standard error if that is a terminal.
+        unchecked: Takes your word that the padding changes no output, and that a request's
+            elements are at the start of each axis of each output.
     """
 
     def __init__(
@@ -52,6 +59,7 @@ class Buckets:
         options: CompileOptions | None = None,
         on_demand: bool = False,
         progress: Progress | None = None,
+        unchecked: bool = False,
     ) -> None:
         progress = checked_progress(client, progress)
         self._compiler: BucketCompiler | OpenCompiler
@@ -61,8 +69,12 @@ class Buckets:
             raise InvalidArgumentError(f"{fn.name}: donate_argnums is for functions, not programs")
         else:
             self._compiler = OpenCompiler(client, fn, examples, sizes, options)
-        self._compiler.start(None if on_demand else progress)
-        self._take((), 0, self._compiler.compiled)
+        compiler = self._compiler
+        self._padding = None if checks.flag("unchecked", unchecked) else _padding_of(compiler)
+        proof = self._padding and Proof(self._padding, {}, _fixed_data(compiler, examples))
+        if not on_demand:  # after the proof, so that a refusal is quick
+            compiler.compile_all(progress)
+        self._take((), 0, compiler.compiled, proof)
 
     def __call__(
         self, /, *pytrees: Any, options: ExecuteOptions | None = None, **named: Any
@@ -94,7 +106,8 @@ class Buckets:
     def bind(self, *leading_pytrees: Any, pack: bool = False) -> "Buckets":
         """The same buckets with their first arguments fixed, and held once for all shapes.
 
-        `pack` is as for `LoadedExecutable.bind`, so it may compile each shape again.
+        `pack` is as for `LoadedExecutable.bind`, so it may compile each shape again. Weights with
+        which the padding would change an output are refused.
         """
         pytrees = (*self._weights.pytrees, *leading_pytrees)
         packed = len(pytrees) if pack else self._weights.packed
@@ -121,24 +134,27 @@ class Buckets:
     @property
     def sizes(self) -> dict[str, tuple[int, ...]]:
         """The sizes of each named dimension, in rising order."""
-        sizes = self._compiler.layout.sizes
-        return {name: tuple(each) for name, each in sizes.items() if each is not EVERY_SIZE}
+        return {name: tuple(each) for name, each in self._compiler.sizes.items()}
 
     def __repr__(self) -> str:
         compiled = f"{len(self._compiler.compiled)} of {len(self._compiler.buckets)} compiled"
         return f"<Buckets of {self.name} over {self.sizes}: {compiled}>"
 
-    def _take(self, pytrees: Sequence[Any], packed: int, now: Iterable[Bucket]) -> "Buckets":
+    def _take(
+        self, pytrees: Sequence[Any], packed: int, now: Iterable[Bucket], proof: Proof | None = None
+    ) -> "Buckets":
         """Makes `pytrees` the bound arguments of this new object, and binds the buckets `now`."""
         compiler, smallest = self._compiler, self._compiler.buckets[0]
         first = compiler.compile(smallest)
         self._weights = weights = Weights(compiler.client, first, pytrees, packed)
         bound = len(weights.arrays)
-        if any(compiler.layout.inputs[:bound]):
+        if any(compiler.inputs[:bound]):
             raise InvalidArgumentError(
                 f"{self.name}: a Padded argument cannot be bound; bind only those before it, "
                 "and put the weights first among the function's arguments"
             )
+        if proof is None and self._padding is not None:
+            proof = Proof(self._padding, dict(enumerate(weights.arrays)), {})
 
         def bind(bucket: Bucket) -> LoadedExecutable:
             executable = weights.bind(compiler.compile(bucket))
@@ -146,13 +162,65 @@ class Buckets:
                 warm_up(executable)
             return executable
 
-        layout = attrs.evolve(compiler.layout, inputs=compiler.layout.inputs[bound:])
+        def checked(bucket: Bucket, executable: LoadedExecutable) -> LoadedExecutable:
+            if proof is not None:
+                sizes = dict(zip(compiler.sizes, bucket, strict=True))
+                proof.prepare(sizes, lambda _, args: executable.execute(args[bound:]).wait())
+            return executable
+
         if isinstance(compiler, OpenCompiler):
-            self._model = Model(layout, bind(smallest), {}, None)
+            sample, ready, make = bind(smallest), {}, None
+            for bucket in compiler.buckets:
+                checked(bucket, sample)
         else:
-            ready = {bucket: bind(bucket) for bucket in list(now)}
-            self._model = Model(layout, ready[smallest], ready, bind)
+            ready = {bucket: checked(bucket, bind(bucket)) for bucket in list(now)}
+            sample, make = ready[smallest], lambda bucket: checked(bucket, bind(bucket))
+        layout = compiler.layout(proof.moved if proof else ())
+        unusual = any(UNUSUAL in axes for axes in layout.outputs)
+        if proof is not None:
+            cuts: Any = functools.partial(proof.cuts, unusual=unusual)
+        else:
+            cuts = _cuts_by_shape(compiler) if unusual else None
+        layout = attrs.evolve(layout, inputs=layout.inputs[bound:], cuts=cuts)
+        guard = proof if proof and proof.guarded else None
+        self._model = Model(layout, sample, ready, make, compiler.program, guard)
         return self
+
+
+def _padding_of(compiler: BucketCompiler | OpenCompiler) -> Padding:
+    def bucket(sizes: Mapping[str, int]) -> Bucket:
+        return tuple(sizes[name] for name in compiler.sizes)
+
+    subject = Subject(
+        compiler.compile(compiler.buckets[0]),
+        lambda sizes: compiler.program(bucket(sizes)),
+        lambda sizes, args: compiler.executable(bucket(sizes)).execute(args).wait(),
+        compiler.inputs,
+    )
+    return Padding(subject, compiler.sizes)
+
+
+def _fixed_data(compiler: BucketCompiler | OpenCompiler, examples: Sequence[Any]) -> dict[int, Any]:
+    """The examples that do not vary and are more than a type, by their index."""
+    leaves = compiler.compile(compiler.buckets[0]).flatten(*examples) if examples else ()
+    return {
+        index: leaf
+        for index, leaf in enumerate(leaves)
+        if compiler.inputs[index] is None and (np.isscalar(leaf) or hasattr(leaf, "__array__"))
+    }
+
+
+def _cuts_by_shape(compiler: BucketCompiler | OpenCompiler) -> Callable[[Sizes, Sizes], Any]:
+    """`Layout.cuts`, if a request's elements are at the start."""
+
+    @functools.lru_cache(MAX_REMEMBERED_TRIALS)
+    def cuts(real: Bucket) -> list[Cut] | None:
+        try:
+            return [tuple(map(slice, spec.shape)) for spec in compiler.program(real).outputs]
+        except CompileError:
+            return None
+
+    return lambda real, _: cuts(tuple(real.values()))
 
 
 def buckets_model(buckets: Buckets) -> Model:

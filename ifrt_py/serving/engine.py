@@ -2,10 +2,12 @@
 
 import numbers
 import secrets
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
 from ifrt_py.client import Client
@@ -50,6 +52,8 @@ class Engine:
         fair: Gives slots, and places to wait, to the tenants that have had the least of the device.
         options: For each compile. With a `cache`, later starts are quicker.
         progress: As for `Buckets`.
+        unchecked: Takes your word that a step treats its slots apart, and that its `length` changes
+            no result. Otherwise, unless that is shown, streams run one at a time, with a warning.
     """
 
     def __init__(
@@ -65,8 +69,10 @@ class Engine:
         fair: FairShare | None = None,
         options: CompileOptions | None = None,
         progress: Progress | None = None,
+        unchecked: bool = False,
     ) -> None:
         # These import jax.
+        from ifrt_py.serving.generation.checks import why_alone
         from ifrt_py.serving.generation.programs import Programs
         from ifrt_py.serving.generation.runner import Runner
         from ifrt_py.serving.generation.threads import EngineThreads
@@ -74,9 +80,16 @@ class Engine:
         progress = checked_progress(client, progress)
         max_waiting, self._sizes = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
         backlog_of(fair, ())  # so that a wrong one is refused before the compiles
+        is_checked = not checks.flag("unchecked", unchecked)
         programs = Programs(prefill, step, state, self._sizes)
         with request("engine start"):
             programs.compile(client, weights, options, progress)
+            if is_checked and (problem := why_alone(programs, client, weights, options)):
+                message = f"the engine runs one stream at a time, as {problem}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                self._sizes = attrs.evolve(self._sizes, slots=[1])
+                programs = Programs(prefill, step, state, self._sizes)
+                programs.compile(client, weights, options, progress)
             self._sample = sample = next(iter(programs.executables.values()))
             backlog = backlog_of(fair, list(map(device_label, sample.devices)))
             self._line = Line(Model.of(sample), backlog, None, self._sizes.slots[-1], max_waiting)

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ifrt_py.core import outcomes
 from ifrt_py.core.custom_options import PROFILING_KEY
-from ifrt_py.core.errors import DeadlineExceededError
+from ifrt_py.core.errors import DeadlineExceededError, Error, ExecutionError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.executable import LoadedExecutable, can_cancel
 from ifrt_py.held_request import HeldRequest
@@ -42,7 +43,7 @@ class Job:
         has_run: Whether it was launched in a batch that failed.
         needs: A bucket that must be compiled before it can run.
         held_since_ns: Since when it has been waiting for that, on the monotonic clock; or 0.
-        read_options: What the program may read of its options, which its batch must agree on.
+        common: The options and the arguments that its batch must agree on.
         on_error: Once it is launched, stops its execution if no other member still wants that.
     """
 
@@ -66,7 +67,7 @@ class Job:
         self.alone = self.has_run = False
         self.held_since_ns = 0
         self.needs: Bucket | None = None
-        self.read_options: object = None
+        self.common: object = None
         self.outcome = Outcome()
         self.can_stop = can_cancel(exe)
         self.on_error: Callable[[], object] | None = None
@@ -77,6 +78,17 @@ class Job:
     @property
     def request(self) -> Request:
         return self.held.request
+
+    def shared_failure(self, error: BaseException) -> Error:
+        """For an execution that served others too. The error's text may quote their data."""
+        is_ours = isinstance(error, Error) and type(error).__module__ == Error.__module__
+        kind: Any = type(error) if is_ours else ExecutionError
+        own: Error = kind(
+            f"{self.label} failed in an execution that it shared with other requests; "
+            "that execution's record has the cause"
+        )
+        outcomes.mark(own, "failed")
+        return own
 
     def overdue(self) -> DeadlineExceededError:
         """The error for a deadline that passes at this stage."""

@@ -10,8 +10,8 @@ import numpy as np
 from ifrt_py.core import arguments, dimensions
 from ifrt_py.core.errors import ExecutionError, InvalidArgumentError
 from ifrt_py.program import Program
+from ifrt_py.serving.isolation.cuts import Cut, cut_out
 from ifrt_py.serving.padded import Padded, shape_at
-from ifrt_py.serving.positions import Cut
 
 Sizes: TypeAlias = dict[str, int]
 Bucket: TypeAlias = tuple[int, ...]
@@ -39,8 +39,8 @@ class Layout:
         inputs: The declaration of each input, or None if it is fixed.
         outputs: For each axis of each output, the dimension that it follows, `UNUSUAL`, or
             None if it is fixed.
-        cuts: For a request's sizes and a bucket, where its elements are in each output. None if
-            `outputs` says all.
+        cuts: For a request's sizes and a bucket, where its elements are in each output, or None if
+            `outputs` says all. It raises if the padding would change them.
         batch: The dimension along which requests are laid end to end, if any.
         declared: The program, if `outputs` is only what that says of itself, and so is checked.
     """
@@ -48,7 +48,7 @@ class Layout:
     sizes: Mapping[str, Sequence[int]]
     inputs: Sequence[Padded | None]
     outputs: Sequence[Sequence[str | None]]
-    cuts: Callable[[Bucket, Bucket], Sequence[Cut] | None] | None = None
+    cuts: Callable[[Sizes, Sizes], Sequence[Cut] | None] | None = None
     batch: str | None = None
     declared: Program | None = None
 
@@ -143,9 +143,11 @@ class Layout:
         if self.cuts is None:
             return usual
         # A batch's rows are cut in the usual way, so their number need not be traced.
-        pairs = zip(self.sizes, bucket, strict=True)
-        real = tuple(size if name == self.batch else item.sizes[name] for name, size in pairs)
-        if real == bucket or (exact := self.cuts(real, bucket)) is None:
+        padded = dict(zip(self.sizes, bucket, strict=True))
+        real = {
+            name: size if name == self.batch else item.sizes[name] for name, size in padded.items()
+        }
+        if real == padded or (exact := self.cuts(real, padded)) is None:
             return usual
         return [
             tuple(
@@ -172,13 +174,8 @@ def _parts(output: Any, cuts: Sequence[Cut]) -> list[Any]:
 
         parts = _parts(random.key_data(output), cuts)
         return [random.wrap_key_data(part, impl=random.key_impl(output)) for part in parts]
-    whole, parts = np.asarray(output), []
-    for cut in cuts:
-        part = whole
-        for axis, positions in enumerate(cut):
-            part = part[(*[slice(None)] * axis, positions)]
-        parts.append(part.copy())
-    return parts
+    whole = np.asarray(output)
+    return [cut_out(whole, cut).copy() for cut in cuts]
 
 
 def _fills_its_bucket(items: Sequence[Item]) -> bool:

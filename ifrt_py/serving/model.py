@@ -10,7 +10,9 @@ from ifrt_py.core import arguments, python_values
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.executable import LoadedExecutable
+from ifrt_py.program import Program
 from ifrt_py.serving import open_program
+from ifrt_py.serving.isolation.padding import Proof
 from ifrt_py.serving.layout import Bucket, Item, Layout, Sizes
 from ifrt_py.serving.padded import Padded
 
@@ -27,12 +29,16 @@ class Model:
         sample: Any one of the executables, for checks, names and records.
         ready: Those that exist.
         make: Compiles and binds one that does not. None if `sample` takes every shape.
+        traced: Gives a bucket's program, with no compile. None if there is only `sample`'s.
+        proof: If what was shown about the padding holds only for some requests.
     """
 
     layout: Layout
     sample: LoadedExecutable
     ready: dict[Bucket, LoadedExecutable]
     make: Callable[[Bucket], LoadedExecutable] | None
+    traced: Callable[[Bucket], Program] | None = None
+    proof: Proof | None = None
     _specs: Sequence[ArraySpec] = attrs.field(init=False)
     _placeholders: Sequence[Any] = attrs.field(init=False)
     _known: dict[Hashable, tuple[Sizes, Sizes]] = attrs.field(init=False, factory=dict)
@@ -55,7 +61,12 @@ class Model:
             return cls(open_program.layout_of(executable, sizes), executable, {}, None)
         inputs, outputs = executable.inputs, executable.outputs
         layout = Layout({}, [None] * len(inputs), [()] * len(outputs))
-        if rows is not None and inputs and (first := _rows(inputs[0])):
+        counts = list(map(_rows, inputs))
+        # The first argument may be one that all rows share.
+        first = next(
+            (own for own in map(_rows, outputs) if own and own in counts), next(iter(counts), ())
+        )
+        if rows is not None and first:
             layout = Layout(
                 {rows: first},
                 [
@@ -81,6 +92,12 @@ class Model:
 
     def admit(self, args: Sequence[Any] | Mapping[str, Any]) -> Item:
         """Checks a request and copies its host data, without waiting for any device."""
+        item = self._copied(args)
+        if self.proof is not None and not self.on_device(item):
+            self.proof.guard(item.args, item.sizes, item.padded)
+        return item
+
+    def _copied(self, args: Sequence[Any] | Mapping[str, Any]) -> Item:
         if type(args) is not list or any(type(arg) is not np.ndarray for arg in args):
             return self._checked(args)
         types = tuple([(arg.shape, arg.dtype) for arg in args])
@@ -94,20 +111,24 @@ class Model:
         return item
 
     def on_device(self, item: Item) -> list[int]:
-        """The arguments that must come to the host to be padded."""
+        """The arguments that must come to the host, to be padded or looked at."""
+        guarded = self.proof.guarded if self.proof else ()
         return [
             index
             for index, declared in enumerate(self.layout.inputs)
-            if declared is not None and type(item.args[index]) is not np.ndarray
+            if (declared is not None or index in guarded)
+            and type(item.args[index]) is not np.ndarray
         ]
 
     def fetch(self, item: Item) -> None:
         """Waits for those arguments, and brings them to the host."""
-        for index in self.on_device(item):
+        for index in (indices := self.on_device(item)):
             try:
-                item.args[index] = np.asarray(item.args[index])
+                item.args[index] = arguments.to_host(item.args[index])
             except Exception as cause:
                 raise self._refusal(index, f"could not be read: {cause}") from cause
+        if indices and self.proof is not None:
+            self.proof.guard(item.args, item.sizes, item.padded)
 
     def _checked(self, args: Any) -> Item:
         sizes: Sizes = {}

@@ -10,6 +10,8 @@ from ifrt_py.core import dimensions
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.executable import LoadedExecutable
+from ifrt_py.program.onnx.model import describe
+from ifrt_py.serving.isolation import shapes
 from ifrt_py.serving.layout import Layout
 from ifrt_py.serving.padded import Padded
 
@@ -23,14 +25,16 @@ def is_open(executable: LoadedExecutable) -> bool:
 
 
 def rows_of(executable: LoadedExecutable, dimension: str) -> str:
-    """The name of the dimension that counts rows: `dimension`, or by default the first."""
-    first = executable.inputs[0]
+    """The dimension that counts rows: `dimension`, or by default one like it, or else the first."""
+    first = next(spec for spec in executable.inputs if not dimensions.are_fixed([spec]))
     if any(dimension in spec.shape for spec in executable.inputs) or dimension != "batch":
         return dimension
+    if alike := [size for size in first.shape if isinstance(size, str) and "batch" in size.lower()]:
+        return alike[0]
     if not first.shape or not isinstance(first.shape[0], str):
         raise InvalidArgumentError(
             f"{executable.name} cannot be batched: the first axis of {first.path} ({first}) has "
-            f"no name; {_naming(first)}"
+            f"no name; {naming(executable, dimension) or 'export it with an axis for rows'}"
         )
     return first.shape[0]
 
@@ -58,8 +62,8 @@ def layout_of(
         if not all(type(size) is int or size in names for size in spec.shape):
             raise InvalidArgumentError(
                 f"{executable.name} cannot be padded: it does not say how the shape of its output "
-                f"{spec.path} ({spec}) follows from its inputs; {_naming(spec)}, or give the "
-                "executable to a Queue, which pads nothing"
+                f"{spec.path} ({spec}) follows from its inputs; "
+                + (naming(executable) or "give the executable to a Queue, which pads nothing")
             )
     return Layout(
         {**sizes, **dict.fromkeys(sorted(varying - sizes.keys()), EVERY_SIZE)},
@@ -83,5 +87,30 @@ def _declared(spec: ArraySpec, example: Padded | None) -> Padded:
     return attrs.evolve(example, shape=shape)
 
 
-def _naming(spec: ArraySpec) -> str:
-    return f"name its axes with Program.from_onnx(..., dims={{{spec.path!r}: ('batch', ...)}})"
+def naming(executable: LoadedExecutable, rows: str | None = None) -> str | None:
+    """Advice that names the open axes of the outputs after the inputs', if they follow those.
+
+    With `rows`, that is the name of each input's first axis that has none.
+    """
+    program = executable.program
+    inputs = [
+        attrs.evolve(spec, shape=(rows, *spec.shape[1:])) if spec.shape[:1] == (None,) else spec
+        for spec in program.inputs
+    ]
+    outputs = shapes.of_outputs(executable, inputs)
+    if outputs is None and rows is not None:  # so it will run alone
+        outputs = [
+            (rows, *spec.shape[1:]) if spec.shape and type(spec.shape[0]) is not int else spec.shape
+            for spec in program.outputs
+        ]
+    if outputs is None or any(rows not in shape if rows else None in shape for shape in outputs):
+        return None
+    wanted = zip(
+        (*inputs, *program.outputs), (*(spec.shape for spec in inputs), *outputs), strict=True
+    )
+    model = describe(program.bytecode)
+    own = {spec.path: spec.shape for spec in (*model.inputs, *model.outputs)}
+    dims = {spec.path: shape for spec, shape in wanted if shape != own.get(spec.path)}
+    if not dims or any(... in shape for shape in dims.values()):
+        return None
+    return f"name its axes with Program.from_onnx(path, dims={dims})"

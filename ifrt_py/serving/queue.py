@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from ifrt_py.core.device import device_label
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.executable import LoadedExecutable, record_refusal
-from ifrt_py.serving.batching import Batching, batched, filled_in, read_options
+from ifrt_py.serving.batching import Batching, batched, filled_in, in_common, why_alone
 from ifrt_py.serving.buckets import Buckets, buckets_model
 from ifrt_py.serving.fair_backlog import backlog_of
 from ifrt_py.serving.fair_share import FairShare
@@ -60,6 +61,10 @@ class Queue:
                 batching, exe if isinstance(exe, LoadedExecutable) else buckets_model(exe)
             )
         self._served, model = exe, _model_of(exe, batching)
+        if batching is not None and (problem := why_alone(model, batching)) is not None:
+            message = f"each request to {exe.name} runs alone, as {problem}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            batching, model = None, _model_of(exe, None)
         devices = list(map(device_label, model.sample.devices))
         self._swapping = threading.Lock()
         self._scheduler = Scheduler(
@@ -69,7 +74,7 @@ class Queue:
             checks.integer("max_in_flight", max_in_flight, 1, MAX_IN_FLIGHT),
             checks.integer("max_waiting", max_waiting, 0),
         )
-        self._read_options = read_options(self._scheduler.model, batching)
+        self._in_common = in_common(self._scheduler.model, batching)
         self._threads = QueueThreads(self._scheduler, to_host)
         weakref.finalize(self, self._threads.abandon).atexit = False
 
@@ -95,7 +100,7 @@ class Queue:
             seconds = None if timeout is None else checks.seconds("timeout", timeout)
             priority = checks.integer("priority", priority)
             job = Job(model.sample, model.admit(args), options, seconds, priority)
-            job.read_options = self._read_options(job.request.custom_options)
+            job.common = self._in_common(job)
             kept = job.request.options.non_donatable_input_indices
             arguments.check_kept(job.label, kept, len(args))
             self._scheduler.add(job, held=bool(model.on_device(job.item)))
@@ -109,6 +114,7 @@ class Queue:
         """Replaces all the bound arguments, with no compile and no pause.
 
         Each request sees the old or the new, and those submitted after this returns see the new.
+        `Buckets` refuses weights with which the padding would change an output, and the old stay.
         It waits for the copy to the device, so from asyncio call it with `asyncio.to_thread`.
         """
         with self._swapping:

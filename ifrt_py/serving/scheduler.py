@@ -15,6 +15,7 @@ from ifrt_py.core.errors import (
 )
 from ifrt_py.serving.backlog import Backlog, SortedJobs
 from ifrt_py.serving.batching import Batching, gather
+from ifrt_py.serving.isolation.subject import has_side_effects
 from ifrt_py.serving.job import Job, Stage
 from ifrt_py.serving.model import Model
 
@@ -171,11 +172,17 @@ class Scheduler:
                 self.end(job, own)
 
     def fail(self, jobs: Sequence[Job], error: BaseException) -> None:
-        """Ends a lone job. The members of a batch try again one by one, to find the culprit."""
+        """Ends a lone job. The members of a batch try again one by one, to find the culprit.
+
+        If that would repeat a side effect, they all end, without the text, which may be another's.
+        """
+        is_final = len(jobs) > 1 and has_side_effects(self.model.sample.program)
         with self._lock:
             for job in jobs:
                 if len(jobs) == 1:
                     self.end(job, error)
+                elif is_final and job.stage is Stage.LAUNCHED:
+                    self.end(job, job.shared_failure(error))
                 elif job.stage is not Stage.ENDED:
                     job.alone = True
                     if job.stage is Stage.LAUNCHED:

@@ -100,10 +100,10 @@ def test_weights_that_are_inputs_are_bound_and_swapped(client):
 def test_what_cannot_be_cut_apart_is_refused(client):
     where = program("f (float[batch] x) => (int64[1,?] at) { at = NonZero(x) }")
     with pytest.raises(
-        ifrt.InvalidArgumentError, match=r"cannot be batched: output 0 \(at\).*dims"
+        ifrt.InvalidArgumentError, match=r"cannot be batched: output 0 \(at\).*leave batching out"
     ):
         batching_queue(client.compile(where))
-    with pytest.raises(ifrt.InvalidArgumentError, match=r"cannot be padded.*dims=\{'at'"):
+    with pytest.raises(ifrt.InvalidArgumentError, match="cannot be padded.*pads nothing"):
         serving.Buckets(client, where, sizes={"batch": (4,)})
     unnamed = "f (float[?,3] x) => (float[?,3] y) { y = Neg(x) }"
     with pytest.raises(ifrt.InvalidArgumentError, match=r"has no name.*dims=\{'x'"):
@@ -161,7 +161,7 @@ def test_a_deadline_or_a_cancellation_stops_a_running_request(client, entered):
 
 
 def test_a_batch_is_stopped_only_when_no_member_wants_it(client, entered):
-    with batching_queue(client.compile(program(COUNT))) as queue:
+    with batching_queue(client.compile(program(COUNT)), unchecked=True) as queue:
         for n, leaving in ((300_000, 1), (FOREVER[0], 2)):
             ahead = queue.submit([FOREVER])
             assert entered.acquire(timeout=60)

@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import jax
@@ -175,11 +176,11 @@ ROWS = np.ones((4, 2), np.float32)
 @pytest.mark.parametrize(
     ("fn", "examples", "settings", "message"),
     [
-        (lambda w, x: x @ w, [ROWS[:2], ROWS], {}, r"argument 1 \(x\).*bind it"),
         (lambda x: x.sum(), [ROWS], {}, "output 0.*for each row"),
         (lambda: ROWS, [], {}, "cannot be batched"),
         (lambda x: x, [ROWS], {"max_size": 5}, "at most 4 rows"),
         (lambda x: x, [ROWS], {"max_size": 0}, "max_size should be at least 1"),
+        (lambda x: x, [ROWS], {"unchecked": "no"}, "True or False"),
         (lambda x: x, [ROWS], {"max_delay": None}, "max_delay should be"),
     ],
 )
@@ -260,7 +261,8 @@ def batches(served, options, **settings):
             for i, own in enumerate(options)
         ]
     groups = {}
-    for record in sorted(ledger.records(), key=lambda record: record.key):
+    records = [record for record in ledger.records() if record.key != "isolation check"]
+    for record in sorted(records, key=lambda record: record.key):
         groups.setdefault(record.execution_id, []).append(record.key)
     return list(groups.values()), [ticket.result()[0][0, 0] for ticket in tickets]
 
@@ -278,8 +280,9 @@ def test_requests_that_differ_in_an_option_that_may_be_read_are_not_merged():
         {"scale": 3, "tenant": "acme"},
         {},
     ]
-    assert batches(served, options) == ([[0, 2], [1], [3], [4]], [3, 4, 3, 3, 1])
-    assert batches(served, options, reads=["scale"]) == ([[0, 2, 3], [1], [4]], [3, 4, 3, 3, 1])
+    merged = functools.partial(batches, served, options, unchecked=True)  # as it has side effects
+    assert merged() == ([[0, 2], [1], [3], [4]], [3, 4, 3, 3, 1])
+    assert merged(reads=["scale"]) == ([[0, 2, 3], [1], [4]], [3, 4, 3, 3, 1])
     with pytest.raises(ifrt.InvalidArgumentError, match="list of option names"):
         serving.Batching(reads="scale")
 

@@ -51,6 +51,9 @@ FUNCTIONS = {
     "made from sizes": lambda x: jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape).reshape(-1),
     "a branch on the size": lambda x: x if x.shape[1] < 7 else x[:, :6],
     "backwards": backwards,
+    "rolled": lambda x: jnp.roll(x, 2, axis=1),
+    "last cleared": lambda x: x.at[:, -1].set(0),
+    "aligned right": lambda x: jnp.pad(x, ((0, 0), (16 - x.shape[1], 0))),
     "prefix sums": lambda x: jax.lax.associative_scan(jnp.add, x, axis=1),
 }
 
@@ -68,15 +71,12 @@ def test_outputs_are_those_of_the_function_alone(name):
     [
         lambda x: x[:, -1] * 2,
         lambda x: x[-1],
-        lambda x: jnp.roll(x, 2, axis=1),
         lambda x: x[:, x.shape[1] // 2 :],
         lambda x: x + x[:, ::-1],
-        lambda x: x.at[:, -1].set(0),
         lambda x: jnp.take(x, -1, axis=1),
         lambda x: x[:, np.array([0, -1])],
         lambda x: jax.lax.dynamic_slice_in_dim(x, -2, 2, axis=1),
         lambda x: x.reshape(x.shape[::-1]),
-        lambda x: jnp.pad(x, ((0, 0), (16 - x.shape[1], 0))),
     ],
 )
 def test_padding_that_cannot_be_cut_out_is_refused_at_the_start(fn):
@@ -183,11 +183,12 @@ def test_typed_keys_go_in_and_come_out(impl):
 
 
 def test_the_data_of_one_key_is_not_taken_for_rows(client):
-    exe = client.compile(
-        ifrt.Program.from_jax(lambda x, key: x, np.ones(2, "f4"), jax.random.key(0))
-    )
-    with pytest.raises(ifrt.InvalidArgumentError, match=r"argument 1 \(key\)"):
-        serving.Queue(exe, batching=serving.Batching())
+    def fn(x, key):
+        return x + jax.random.uniform(key)
+
+    x, keys = np.ones(1, "f4"), list(map(jax.random.key, (1, 2)))
+    exe = client.compile(ifrt.Program.from_jax(fn, np.ones(2, "f4"), keys[0]))
+    assert_same(merged(exe, [[x, key] for key in keys]), [[fn(x, key)] for key in keys])
 
 
 class OnlyDlpack:
@@ -213,7 +214,7 @@ def test_a_shape_on_demand_is_traced_as_the_first_was(client):
             client,
             lambda x: x * jnp.full(1, gain[0]),
             IDS,
-            sizes={"batch": [1], "length": [1, 2, 3, 4]},
+            sizes={"batch": [1], "length": [1, 2, 3, 4, 5]},
             on_demand=True,
         )
     with concurrent.futures.ThreadPoolExecutor(1) as other_thread:

@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import threading
+import traceback
 
 import jax.numpy as jnp
 import numpy as np
@@ -282,12 +283,14 @@ def test_a_failure_ends_the_requests_that_it_touches_and_the_engine_goes_on(
     with held(watched, controls, 25, options=keyed("secret")) as first:
         second = watched.generate(range(9), 9, options=keyed("own"))
         controls.fail(kind, after=6 if kind == "step" else 1)
-    with pytest.raises(ifrt.ExecutionError, match=r"'own'.*asked to fail") as failure:
+    cause = "shared with other requests" if kind == "step" else "asked to fail"
+    with pytest.raises(ifrt.ExecutionError, match=f"'own'.*{cause}") as failure:
         list(second)
     assert "secret" not in str(failure.value)
     if kind == "step":
-        with pytest.raises(ifrt.ExecutionError, match="asked to fail"):
+        with pytest.raises(ifrt.ExecutionError, match=cause) as failure:
             list(first)
+        assert "asked to fail" not in "".join(traceback.format_exception(failure.value))
     else:
         assert list(first) == toy.greedy([1, 2], 25)
     later = [watched.generate(range(n, 9), 9) for n in range(4)]

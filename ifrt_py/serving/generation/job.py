@@ -63,7 +63,7 @@ class Generation(Job):
         return self.stage is not Stage.ENDED and self.position < last
 
     def failure(self, error: BaseException) -> Error:
-        """`error` without the keys of the others in the step, which are not its caller's to see."""
+        """For an execution that served it alone."""
         cause = error.__cause__ or error
         gist = str(cause).strip().rpartition("\n")[2]
         is_ours = isinstance(error, Error) and type(error).__module__ == Error.__module__

@@ -25,16 +25,20 @@ _NUMBER = np.zeros((), np.int32)
 
 
 class Shape(NamedTuple):
-    """Names a program. `size` counts the tokens of a chunk, or the rows of a step."""
+    """Names a program. `size` counts the tokens of a chunk, or the rows of a step.
 
-    kind: Literal["prefill", "step", "clear", "insert", "move"]
-    length: int
+    Those that only copy have no `length`, as they take whole slots.
+    """
+
+    kind: Literal["prefill", "step", "clear", "insert", "move", "wipe"]
+    length: int = 0
     size: int = 1
 
 
 class Programs:
     """A prompt is read into a state of one slot, which is cleared first, and then inserted into the
-    state of all slots. A move fills the gap that a request leaves there.
+    state of all slots. A move fills the gap that a request leaves there. A slot that is left empty
+    is wiped before a step has it as a row of padding.
 
     That state comes with each slot's latest token, so a step needs nothing from the one before.
     Each program takes its state last, donated, and gives it back last.
@@ -82,9 +86,9 @@ class Programs:
         for length in self.sizes.context:
             yield from (Shape("step", length, rows) for rows in self.sizes.slots)
             yield from (Shape("prefill", length, n) for n in self.sizes.chunk if n <= length)
-            yield from (Shape("clear", length), Shape("insert", length))
-            if self.sizes.slots[-1] > 1:
-                yield Shape("move", length)
+        yield from (Shape("clear"), Shape("insert"))
+        if self.sizes.slots[-1] > 1:
+            yield from (Shape("move"), Shape("wipe"))
 
     def _trace(self, shape: Shape, weights: Any) -> Program:
         slots, ints = self.sizes.slots[-1], np.zeros(shape.size, np.int32)
@@ -94,17 +98,27 @@ class Programs:
         kinds: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
             "prefill": (self._prefilled, (weights, ints, _NUMBER, _NUMBER, *sampling, one)),
             "step": (self._stepped, (weights, ints, *sampling, every)),
-            "clear": (self.state.cleared, (one,)),
+            "clear": (lambda state: self.state.cleared(state, 0), (one,)),
             "insert": (self._inserted, (_NUMBER, _NUMBER, one, every)),
             "move": (self._moved, (_NUMBER, _NUMBER, every)),
+            "wipe": (self._wiped, (_NUMBER, every)),
         }
         method, examples = kinds[shape.kind]
 
         def named(*args: Any) -> Any:
-            return method(*args, length=shape.length)
+            return method(*args, length=shape.length) if shape.length else method(*args)
 
         named.__name__ = shape.kind
         return Program.from_jax(named, *examples, donate_argnums=len(examples) - 1)
+
+    def bare_step(self, weights: Any, rows: int, length: int) -> Program:
+        """The model's own step, from its weights, state, tokens and positions."""
+        state, ints = self.state.example(self.sizes.slots[-1]), np.zeros(rows, np.int32)
+
+        def step(*args: Any) -> Any:
+            return self._step(*args, length)
+
+        return Program.from_jax(step, weights, state, ints, ints)
 
     def _prefilled(self, weights: Any, tokens: Any, *rest: Any, length: int) -> Any:
         start, count, seeds, settings, state = rest
@@ -117,18 +131,23 @@ class Programs:
         answer = self._step(weights, state, latest[: len(positions)], positions, length)
         logits, state = self._checked("step", answer, state, positions.shape)
         tokens = next_tokens(logits, positions + 1, seeds, settings)
-        return tokens, (latest.at[: len(tokens)].set(jnp.maximum(tokens, 0)), state)
+        fed_back = jnp.where(positions > 0, jnp.maximum(tokens, 0), 0)  # only padding is at 0
+        return tokens, (latest.at[: len(tokens)].set(fed_back), state)
 
-    def _inserted(self, slot: Any, token: Any, one: Any, every: Any, *, length: int) -> Any:
+    def _inserted(self, slot: Any, token: Any, one: Any, every: Any) -> Any:
         latest, state = every
-        parts = self.state.read(one, 0, length)
+        parts = self.state.read(one, 0)
         return latest.at[slot].set(token), self.state.written(state, slot, parts)
 
-    def _moved(self, slot: Any, source: Any, every: Any, *, length: int) -> Any:
+    def _moved(self, slot: Any, source: Any, every: Any) -> Any:
         latest, state = every
         # Or XLA would read and write in one loop, for which it copies the whole state.
-        parts = jax.lax.optimization_barrier(self.state.read(state, source, length))
+        parts = jax.lax.optimization_barrier(self.state.read(state, source))
         return latest.at[slot].set(latest[source]), self.state.written(state, slot, parts)
+
+    def _wiped(self, slot: Any, every: Any) -> Any:
+        latest, state = every
+        return latest.at[slot].set(0), self.state.cleared(state, slot)
 
     def _checked(self, name: str, answer: Any, state: Any, rows: tuple[int, ...]) -> Any:
         def types(tree: Any) -> Any:

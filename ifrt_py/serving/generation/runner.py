@@ -42,9 +42,8 @@ class Runner:
 
     def __init__(self, programs: Programs, line: Line, put: Callable[[Any], Any]) -> None:
         self._programs, self._line, self._sizes = programs, line, programs.sizes
-        lengths, slots = self._sizes.context, self._sizes.slots[-1]
-        self._prompt = DeviceState(lambda: put(programs.initial(of_prompt=True)), 1, lengths)
-        self._slots = DeviceState(lambda: put(programs.initial(of_prompt=False)), slots, lengths)
+        self._prompt = DeviceState(lambda: put(programs.initial(of_prompt=True)))
+        self._slots = DeviceState(lambda: put(programs.initial(of_prompt=False)))
         self.streaming: list[Generation] = []
         self._reading: Generation | None = None
         self._launched = collections.deque[_Launched]()
@@ -112,20 +111,19 @@ class Runner:
                 last = self.streaming.pop()
                 if slot < (source := len(self.streaming)):
                     self.streaming[slot] = last
-                    length = self._slots.overwritten(slot, self._slots.extents[source])
-                    self._launch(Shape("move", length), [last], [slot, source], {})
+                    self._launch(Shape("move"), [last], [slot, source], {})
 
     def _read_chunk(self, job: Generation) -> None:
         start, prompt = job.position, job.order.prompt
-        if start == 0 and self._prompt.extents[0]:
-            self._launch(Shape("clear", self._prompt.overwritten(0, 0)), [job], [], _PROMPT)
+        if start == 0 and self._prompt.used:
+            self._launch(Shape("clear"), [job], [], _PROMPT)
         shape = self._chunk(start, len(prompt) - start)
         tokens = prompt[start : start + shape.size]
         job.position += len(tokens)
         is_last = job.position == len(prompt)
         padded = np.pad(tokens, (0, shape.size - len(tokens)), "edge")
         args = [padded, start, len(tokens), *_sampling([job] * is_last, 1)]
-        self._prompt.written(1, shape.length)
+        self._prompt.used.add(0)
         self._launch(shape, [job], args, {_PROMPT_TOKENS: len(tokens), _TOKENS: int(is_last)})
 
     def _chunk(self, start: int, left: int) -> Shape:
@@ -147,8 +145,10 @@ class Runner:
         for slot, job in enumerate(jobs):
             positions[slot], job.position = job.position, job.position + 1
         length = round_up(self._sizes.context, int(positions.max()) + 1)
+        for slot in self._slots.used.intersection(range(len(jobs), rows)):
+            self._slots.used.remove(slot)
+            self._launch(Shape("wipe"), jobs, [slot], {})
         self._last_step = shape = Shape("step", length, rows)
-        self._slots.written(rows, length)
         self._launch(shape, jobs, [positions, *_sampling(jobs, rows)], {_TOKENS: 1})
 
     def _start_streaming(self, job: Generation) -> None:
@@ -157,9 +157,9 @@ class Runner:
         if not job.needs_steps:
             return
         self.streaming.append(job)
-        length = self._slots.overwritten(slot, self._prompt.extents[0])
+        self._slots.used.add(slot)
         args = [slot, job.tokens[0], *self._prompt.arrays]
-        self._launch(Shape("insert", length), [job], args, _PROMPT)
+        self._launch(Shape("insert"), [job], args, _PROMPT)
 
     def _launch(
         self, shape: Shape, jobs: Sequence[Generation], args: list[Any], counters: Mapping[str, int]
@@ -198,8 +198,9 @@ class Runner:
         for each in lost:
             self._launched.remove(each)
             self._line.stop_paying(each.payers)
+        is_shared = len(set(jobs)) > 1
         for job in jobs:
-            self._line.end(job, job.failure(cause))
+            self._line.end(job, job.shared_failure(cause) if is_shared else job.failure(cause))
         state.lose()
 
     def _using(self, state: DeviceState) -> list[_Launched]:

@@ -14,9 +14,9 @@ class StateShape:
     """A pytree of `Padded`, each with the axis `slots` and perhaps the axis `context`."""
 
     def __init__(self, declared: Any, context: int) -> None:
-        self._leaves, self._structure = jax.tree.flatten(declared)
+        self.leaves, self._structure = jax.tree.flatten(declared)
         self._context = context
-        for leaf in self._leaves or [declared]:
+        for leaf in self.leaves or [declared]:
             names = (
                 [n for n in leaf.shape if isinstance(n, str)] if isinstance(leaf, Padded) else []
             )
@@ -35,28 +35,28 @@ class StateShape:
         sizes = {"slots": slots, "context": self._context}
         return [
             np.broadcast_to(np.array(leaf.fill, leaf.dtype), shape_at(leaf, sizes))
-            for leaf in self._leaves
+            for leaf in self.leaves
         ]
 
-    def cleared(self, state: Any, length: int) -> Any:
-        """`state` with its first slot as it was at first, up to `length`."""
-        sizes = {"slots": 1, "context": length}
-        parts = [jnp.full(shape_at(leaf, sizes), leaf.fill, leaf.dtype) for leaf in self._leaves]
-        return self.written(state, 0, parts)
+    def cleared(self, state: Any, slot: Any) -> Any:
+        """`state` with that slot as it was at first."""
+        sizes = {"slots": 1, "context": self._context}
+        parts = [jnp.full(shape_at(leaf, sizes), leaf.fill, leaf.dtype) for leaf in self.leaves]
+        return self.written(state, slot, parts)
 
-    def read(self, state: Any, slot: Any, length: int) -> list[Any]:
-        """One slot of each array, up to `length`."""
-        sizes = {"slots": 1, "context": length}
+    def read(self, state: Any, slot: Any) -> list[Any]:
+        """One slot of each array."""
+        sizes = {"slots": 1, "context": self._context}
         return [
             jax.lax.dynamic_slice(array, _corner(leaf, slot), shape_at(leaf, sizes))
-            for leaf, array in zip(self._leaves, jax.tree.leaves(state), strict=True)
+            for leaf, array in zip(self.leaves, jax.tree.leaves(state), strict=True)
         ]
 
     def written(self, state: Any, slot: Any, parts: list[Any]) -> Any:
         """`state` with what `read` gave in `slot`."""
         return self._structure.unflatten(
             jax.lax.dynamic_update_slice(array, part, _corner(leaf, slot))
-            for leaf, array, part in zip(self._leaves, jax.tree.leaves(state), parts, strict=True)
+            for leaf, array, part in zip(self.leaves, jax.tree.leaves(state), parts, strict=True)
         )
 
 

@@ -1,0 +1,78 @@
+"""Whether a stream's tokens are the same whoever shares its steps."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ifrt_py.client import Client
+from ifrt_py.core.compile_options import CompileOptions
+from ifrt_py.executable import LoadedExecutable
+from ifrt_py.program import Program
+from ifrt_py.serving.generation.programs import Programs, Shape
+from ifrt_py.serving.isolation import comparing
+from ifrt_py.serving.isolation.rows import Rows
+from ifrt_py.serving.isolation.run import Run, UndecidedError
+from ifrt_py.serving.isolation.subject import PADDING, Case, Sizes, Subject, small_sizes
+from ifrt_py.serving.padded import Padded
+
+
+def why_alone(
+    programs: Programs, client: Client, weights: Any, options: CompileOptions | None
+) -> str | None:
+    """What keeps a step from being shown to treat its slots apart, if anything.
+
+    Neighbours choose a step's `length` too, so it must not matter either.
+    """
+    sizes, leaves = programs.sizes, jax.tree.leaves(weights)
+    if sizes.slots[-1] == 1:
+        return None
+    traced = functools.cache(functools.partial(programs.bare_step, weights))
+    compiled = functools.cache(lambda *shape: client.compile(traced(*shape), options).bind(weights))
+
+    def program(given: Sizes) -> Program:
+        return traced(given["rows"], given["length"])
+
+    def execute(given: Sizes, args: list[Any]) -> Sequence[Any]:
+        step: LoadedExecutable = compiled(given["rows"], given["length"])
+        return step.execute(args[len(leaves) :]).wait()
+
+    state, row = programs.state.leaves, Padded(["rows"], np.int32)
+    base = {"slots": sizes.slots[-1], "context": sizes.context[-1], "length": sizes.context[0]}
+    subject = Subject(
+        programs.executables[Shape("step", sizes.context[0], sizes.slots[0])],
+        program,
+        execute,
+        [*[None] * len(leaves), *state, row, row],
+        traced(sizes.slots[0], sizes.context[0]).inputs,
+    )
+    axes = [0, *(leaf.shape.index("slots") for leaf in state)]
+    rows = Rows(subject, "rows", sizes.slots, axes, base, beside=["slots"], is_retried=False)
+    base = {**base, **small_sizes({"rows": sizes.slots})}
+    try:
+        return rows.problem(dict(enumerate(leaves))) or _of_lengths(subject, base, sizes.context)
+    except UndecidedError as error:
+        return str(error)
+
+
+def _of_lengths(subject: Subject, base: Sizes, lengths: Sequence[int]) -> str | None:
+    """A stream at the middle of each length must get the same at the next."""
+    for length, longer in itertools.pairwise(lengths):
+        places = {"context": [n if n < length else PADDING for n in range(base["context"])]}
+        given = {len(subject.inputs) - 1: length // 2}
+        cases = [Case({**base, "length": own}, places, given) for own in (length, longer)]
+
+        def holds(cases: Sequence[Case] = cases) -> bool | None:
+            short, long = (subject.evaluate(case, Run(masks=True)) for case in cases)
+            with long.run.active():
+                agree = all(map(comparing.begins_with, long.outputs, short.outputs))
+            return (agree and comparing.carries_alike(long.run, short.run)) or None
+
+        if not subject.remembered("length", cases, holds):
+            runs = (subject.evaluate(case, Run(masks=True, log=[])).run for case in cases[::-1])
+            op = comparing.first_to_differ(*runs) or "it"
+            return f"{op} goes by the length, which the longest stream of a step decides"
+    return None

@@ -1,0 +1,1 @@
+"""The operations of a symbolic run, in which the ops of every format are written."""

@@ -1,0 +1,288 @@
+"""ONNX's ops that are whole layers: convolutions, norms, recurrences, attention, classic models."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ifrt_py.serving.isolation import run, values
+from ifrt_py.serving.isolation.algebra import movement, reductions
+from ifrt_py.serving.isolation.algebra.elementwise import apply
+from ifrt_py.serving.isolation.algebra.reductions import Window
+from ifrt_py.serving.isolation.onnx import arithmetic, shaping
+from ifrt_py.serving.isolation.onnx.call import Call, Rule, present
+from ifrt_py.serving.isolation.values import Value
+
+_FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int64)
+
+
+def _by_channel(label: str, value: Value, *weights: Value | None) -> Value:
+    """With weights that have an element for each place on the second axis."""
+    shape = [size if axis == 1 else 1 for axis, size in enumerate(value.shape)]
+    whole = reductions.keeping(label, present(*weights), (), shape, value.dtype)
+    return apply(label, value, whole) if any(weights) else value
+
+
+def _windows(call: Call, space: Sequence[int], kernel: Sequence[int]) -> list[Window]:
+    rank, mode, windows = len(space), call.get("auto_pad", "NOTSET"), []
+    strides, dilations = (call.get(name) or [1] * rank for name in ("strides", "dilations"))
+    margins = call.get("pads") or [0] * 2 * rank
+    for axis, (length, size) in enumerate(zip(space, kernel, strict=True)):
+        stride, low, high = strides[axis], margins[axis], margins[axis + rank]
+        reach = (size - 1) * dilations[axis] + 1
+        if "Transpose" in call.kind:
+            if mode.startswith("SAME") or call.get("output_shape"):
+                raise run.UndecidedError("chooses its own margins")
+            high -= (call.get("output_padding") or [0] * rank)[axis]
+            ends = reach - 1 - low, reach - 1 - high
+            windows.append(Window(size, 1, *ends, dilations[axis], stride))
+            continue
+        if mode.startswith("SAME"):
+            total = max((math.ceil(length / stride) - 1) * stride + reach - length, 0)
+            low, high = (total // 2, total - total // 2)[:: 1 if mode == "SAME_UPPER" else -1]
+        elif call.get("ceil_mode"):
+            more = -(length + low + high - reach) % stride
+            high += more if high + more < reach else 0  # no window begins in the margin
+        windows.append(Window(size, stride, low, high, dilations[axis]))
+    if min(w.count(length) for w, length in zip(windows, space, strict=True)) < 1:
+        raise ValueError(f"{tuple(space)} is smaller than its window")
+    return windows
+
+
+def _convolution(call: Call, value: Value, kernel: Value, bias: Any = None, *more: Any) -> Value:
+    windows = _windows(call, value.shape[2:], kernel.shape[2:])
+    if call.kind == "ConvTranspose":
+        shape = (kernel.shape[1] * call.get("group", 1), *kernel.shape[1:])
+        kernel = reductions.keeping(call.kind, [kernel], (), shape, kernel.dtype)
+    result = _by_channel("bias", reductions.convolve(value, kernel, windows, value.dtype), bias)
+    return apply(call.label, result, *present(*more)) if call.get("activation") else result
+
+
+def _quantized_convolution(kernel: int) -> Rule:
+    def rule(call: Call, *inputs: Any) -> Value:
+        value = apply("shifted", inputs[0], dtype=_FLOAT)  # as 0 need not stand for 0
+        scaling = inputs[1:kernel] + inputs[kernel + 1 :]
+        return _by_channel("scaled", _convolution(call, value, inputs[kernel]), *scaling)
+
+    return rule
+
+
+def _pool(call: Call, value: Value) -> list[Value]:
+    space = value.shape[2:]
+    windows = dict(enumerate(_windows(call, space, call.get("kernel_shape", space)), 2))
+    if "Max" in call.kind:
+        best = reductions.slide("maximum", value, windows)
+        if call.outputs == 1:
+            return [best]
+        # The indices count through all rows.
+        return [best, apply("index", best, values.unknown(value.shape, best.shape, _INT))]
+    total = reductions.slide("add", apply("abs", value) if "Lp" in call.kind else value, windows)
+    if "Lp" in call.kind or (call.get("count_include_pad") and not call.get("ceil_mode")):
+        return [apply(call.kind, total)]
+    counts = reductions.slide("add", apply("one", value, dtype=_INT), windows)
+    return [apply("divide", total, counts, dtype=value.dtype)]
+
+
+def _normalized(axes: Callable[[Call, Value], Sequence[int]], *, by_channel: bool) -> Rule:
+    """The rule of a norm over `axes`, whose other inputs are weights."""
+
+    def rule(call: Call, value: Value, *weights: Value | None) -> list[Value]:
+        moments = reductions.mingle(call.kind, value, axes(call, value))
+        if by_channel:
+            return [_by_channel(call.kind, apply(call.kind, value, moments), *weights)]
+        result = apply(call.kind, value, moments, *present(*weights), dtype=value.dtype)
+        return [result, moments, apply("inverse", moments)]
+
+    return rule
+
+
+def _from(first: int) -> Callable[[Call, Value], Sequence[int]]:
+    return lambda call, value: range(call.axis(value, first), len(value.shape))
+
+
+def _batch_norm(call: Call, value: Value, *weights: Value) -> list[Value]:
+    if call.get("training_mode") or call.outputs > 1:
+        moments = reductions.mingle(call.kind, value, [0, *range(2, len(value.shape))])
+        per_channel = movement.reshape(moments, weights[0].shape)
+        return [
+            _by_channel(call.kind, apply(call.kind, value, moments), *weights),
+            *[per_channel] * 4,
+        ]
+    return [_by_channel(call.kind, value, *weights)]
+
+
+def _skip_norm(call: Call, value: Value, skip: Value, *weights: Value | None) -> list[Value]:
+    total = apply(call.kind, value, skip, *present(*weights), dtype=value.dtype)
+    moments = reductions.mingle(call.kind, total, [len(total.shape) - 1])
+    return [apply(call.kind, total, moments), moments, moments, total]
+
+
+def _recurrence(call: Call, value: Value, *inputs: Value | None) -> list[Value]:
+    """RNN, GRU and LSTM. Their arrays are brought to the axes time, direction, row and feature."""
+    given, is_rows_first = dict(enumerate(inputs, 1)), call.get("layout", 0)
+    time, rows = value.shape[1::-1] if is_rows_first else value.shape[:2]
+    way, width = call.get("direction", "forward"), present(given[2])[0].shape[-1]
+    shape = time, 1, rows, width
+    weights = reductions.keeping(
+        call.kind, present(*map(given.get, (1, 2, 3, 7))), (), shape[1:2], _FLOAT
+    )
+    parts = [
+        movement.placed(
+            value, (time, 1, rows, value.shape[2]), (2, 0, 3) if is_rows_first else (0, 2, 3)
+        )
+    ]
+    for state in present(given.get(5), given.get(6)):
+        sizes = state.shape[1::-1] if is_rows_first else state.shape[:2]
+        parts.append(
+            movement.placed(state, (1, *sizes, width), (2, 1, 3) if is_rows_first else (1, 2, 3))
+        )
+    parts += [movement.placed(lengths, (1, 1, rows, 1), [2]) for lengths in present(given.get(4))]
+    steps = apply(call.kind, *(reductions.mingle(call.kind, p, [1, 3]) for p in parts), weights)
+    passes = [
+        reductions.spread(reductions.accumulate(call.kind, steps, 0, backwards=back), shape)
+        for back in {"forward": [False], "reverse": [True]}.get(way, [False, True])
+    ]
+    every = apply("output", movement.concatenate(passes, 1), dtype=value.dtype)
+    last = reductions.spread(
+        reductions.mingle("last", steps, [0]), (1, *every.shape[1:]), value.dtype
+    )
+    last = movement.reshape(last, every.shape[1:])
+    if is_rows_first:
+        every, last = movement.transpose(every, (2, 0, 1, 3)), movement.transpose(last, (1, 0, 2))
+    return [every, last, apply("cell", last)]
+
+
+def _attention(call: Call, query: Value, key: Value, value: Value, *more: Any) -> Value:
+    """ONNX's own, without a cache. Heads are folded into the features."""
+    if call.outputs > 1 or present(*more[1:]):
+        raise run.UndecidedError("has a cache")
+    shape = (*query.shape[:-1], value.shape[-1])
+    if len(shape) == 3:
+        shape = (*shape[:2], shape[2] * call.get("q_num_heads") // call.get("kv_num_heads"))
+        query, key, value = (
+            movement.reshape(x, (x.shape[0], 1, *x.shape[1:])) for x in (query, key, value)
+        )
+    query, key, value = (reductions.mingle("heads", x, [1, 3]) for x in (query, key, value))
+    scores = apply(call.label, query, movement.transpose(key, (0, 1, 3, 2)))
+    hidden = values.filled((), -np.inf, scores.dtype)
+    masks = present(*more[:1])
+    if call.get("is_causal"):
+        masks.append(values.constant(np.tri(*scores.shape[2:], dtype=bool)))
+    for mask in masks:
+        scores = (
+            apply("select", mask, scores, hidden)
+            if mask.dtype == bool
+            else apply("add", mask, scores)
+        )
+    mixed = arithmetic.matmul(arithmetic.softmax(scores, [3]), value)
+    mixed = reductions.mingle("heads", mixed, [1])
+    if len(shape) == 3:
+        mixed = movement.placed(movement.reshape(mixed, (*shape[:2], 1)), (*shape[:2], 1), range(3))
+    return reductions.spread(mixed, shape)
+
+
+def _for_each_row(shapes: Callable[..., Sequence[tuple[Sequence[int], Any]]]) -> Rule:
+    """The rule of an op that treats rows apart. `shapes` gives each output's, and its dtype."""
+
+    def rule(call: Call, *inputs: Any) -> list[Value]:
+        rows = inputs[0].shape[0]
+        own = [each for each in present(*inputs) if isinstance(each, values.Symbolic)]
+        if any(each.shape[:1] != (rows,) and each.spelled for each in own):
+            raise run.UndecidedError("has an input whose first axis is not that of its rows")
+        return [
+            reductions.keeping((call.kind, index), own, [0], (rows, *shape), np.dtype(dtype))
+            for index, (shape, dtype) in enumerate(shapes(call, *inputs))
+        ]
+
+    return rule
+
+
+def _classes(call: Call, *inputs: Value) -> list[tuple[Sequence[int], Any]]:
+    labels = next(v for name, v in call.attributes.items() if name.startswith("classlabels") and v)
+    return [((), _INT), ([len(labels)], _FLOAT)]
+
+
+def _targets(call: Call, *inputs: Value) -> list[tuple[Sequence[int], Any]]:
+    return [([call.get("n_targets", call.get("targets", 1))], _FLOAT)]
+
+
+def _on_last_axis(size: Callable[..., int]) -> Rule:
+    """The rule of an op that mixes only along its first input's last axis, which gets `size`."""
+
+    def rule(call: Call, value: Value, *weights: Value | None) -> Value:
+        shape = (*value.shape[:-1], size(call, value, *weights))
+        whole = reductions.keeping(call.kind, present(*weights), (), (), value.dtype)
+        mixed = reductions.mingle(call.kind, value, [len(shape) - 1])
+        return reductions.spread(apply(call.kind, mixed, whole), shape)
+
+    return rule
+
+
+def _encoded(call: Call, value: Value) -> Value:
+    result = apply(call.kind, value, dtype=_FLOAT)
+    if not call.kind.endswith("OneHotEncoder"):
+        return result
+    size = len(call.get("cats_int64s") or call.get("cats_strings"))
+    return reductions.spread(shaping.stack([result], -1), (*value.shape, size))
+
+
+def _by_feature(call: Call, value: Value) -> Value:
+    return apply(call.kind, value, values.unknown(call.kind, value.shape[-1:], _FLOAT))
+
+
+def _ml(*kinds: str) -> list[str]:
+    return [f"ai.onnx.ml.{kind}" for kind in kinds]
+
+
+_FAMILIES = ("Linear", "SVM", "TreeEnsemble")
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "com.microsoft.FusedConv"), _convolution),
+    **{f"{g}{kind}Pool": _pool for g in ("", "Global") for kind in ("Average", "Lp", "Max")},
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrence),
+    **dict.fromkeys(
+        ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
+        _normalized(_from(-1), by_channel=False),
+    ),
+    **dict.fromkeys(("GroupNormalization", "LRN"), _normalized(_from(1), by_channel=True)),
+    **{f"com.microsoft.Skip{kind}LayerNormalization": _skip_norm for kind in ("", "Simplified")},
+    **dict.fromkeys(_ml(*(f"{each}Classifier" for each in _FAMILIES)), _for_each_row(_classes)),
+    **dict.fromkeys(
+        _ml("TreeEnsemble", *(f"{each}Regressor" for each in _FAMILIES)), _for_each_row(_targets)
+    ),
+    **dict.fromkeys(_ml("CategoryMapper", "LabelEncoder", "OneHotEncoder"), _encoded),
+    **dict.fromkeys(_ml("Imputer", "Scaler"), _by_feature),
+    "Attention": _attention,
+    "BatchNormalization": _batch_norm,
+    "ConvInteger": _quantized_convolution(1),
+    "GridSample": _for_each_row(lambda call, x, grid: [((x.shape[1], *grid.shape[1:-1]), x.dtype)]),
+    "InstanceNormalization": _normalized(_from(2), by_channel=True),
+    "LpNormalization": lambda call, x: apply(
+        "divide",
+        x,
+        apply(call.label, reductions.reduce("add", apply("abs", x), [call.axis(x, -1)])),
+    ),
+    "QLinearConv": _quantized_convolution(3),
+    "ai.onnx.ml.ArrayFeatureExtractor": lambda call, x, index: shaping.take_along(
+        movement.with_rank(x, max(len(x.shape), 2)),
+        movement.reshape(index, [math.prod(index.shape)]),
+        max(len(x.shape), 2) - 1,
+    ),
+    "ai.onnx.ml.Normalizer": _on_last_axis(lambda call, x: x.shape[-1]),
+    "ai.onnx.ml.ZipMap": _for_each_row(lambda call, x: [((), object)]),
+    "com.microsoft.MatMulNBits": _on_last_axis(lambda call, *inputs: call.get("N")),
+    "com.microsoft.QLinearGlobalAveragePool": _for_each_row(
+        lambda call, x, *scaling: [((x.shape[1], *[1] * (len(x.shape) - 2)), x.dtype)]
+    ),
+    "com.microsoft.Attention": _for_each_row(
+        lambda call, x, weights, *more: [
+            ((x.shape[1], call.get("qkv_hidden_sizes", [weights.shape[1] // 3])[-1]), x.dtype)
+        ]
+    ),
+    "com.microsoft.EmbedLayerNormalization": _for_each_row(
+        lambda call, ids, kinds, table, *more: [
+            ((ids.shape[1], table.shape[1]), table.dtype),
+            ((), np.int32),
+        ]
+    ),
+}

@@ -1,0 +1,1 @@
+"""Runs StableHLO on symbols. Importing this imports jax."""

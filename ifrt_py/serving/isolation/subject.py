@@ -1,0 +1,175 @@
+"""A model as the checks see it: a program for any sizes, and which axes of its inputs vary."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+import numpy as np
+
+from ifrt_py.core import custom_calls, dimensions
+from ifrt_py.core.array import ArraySpec
+from ifrt_py.executable import LoadedExecutable, remembered
+from ifrt_py.program import Program
+from ifrt_py.serving.isolation import terms, values
+from ifrt_py.serving.isolation.run import Interpreter, Run, UndecidedError
+from ifrt_py.serving.isolation.values import Constant, Value
+from ifrt_py.serving.padded import Padded
+
+RULES_VERSION = 1
+"""Part of the name of each verdict in a cache. Raise it when a rule is found to be too lenient."""
+
+OPEN_SIZES = (32, 224, 1024, 16000, 8)
+"""What is tried, in turn, for the dimensions that a program leaves open and no check is about."""
+
+PADDING = -1
+_PROGRAMS_KEPT_READ = 4
+
+Sizes: TypeAlias = Mapping[str, int]
+Execute: TypeAlias = Callable[[Sizes, list[Any]], Sequence[Any]]
+
+
+class Case(NamedTuple):
+    """Inputs to run on.
+
+    Attributes:
+        sizes: Those of the program. Under "", that of each open dimension which is not named.
+        places: For the dimensions under test, what is at each place: the number of a request's
+            element, or `PADDING`.
+        given: The inputs, by their index, that are not symbols: an array, or for one that varies,
+            the number that all its elements have.
+    """
+
+    sizes: Sizes
+    places: Mapping[str, Sequence[int]]
+    given: Mapping[int, Any] = {}
+
+
+class Outcome(NamedTuple):
+    outputs: list[Value]
+    run: Run
+
+
+@attrs.frozen(eq=False)
+class Subject:
+    """A model to check.
+
+    Attributes:
+        sample: One of its executables, whose compile cache keeps the verdicts.
+        program: Gives it at any sizes, or raises `CompileError`.
+        execute: Runs it at those sizes on all its inputs, and waits. Only probes do.
+        inputs: The declaration of each of the program's inputs, or None if it does not vary.
+        specs: Their types, at any one set of sizes.
+    """
+
+    sample: LoadedExecutable
+    program: Callable[[Sizes], Program]
+    execute: Execute
+    inputs: Sequence[Padded | None]
+    specs: Sequence[ArraySpec] = attrs.field()
+    _read: dict[int, tuple[Program, Interpreter]] = attrs.field(init=False, factory=dict)
+
+    @specs.default
+    def _inputs_of_sample(self) -> Sequence[ArraySpec]:
+        return self.sample.program.inputs
+
+    @property
+    def has_one_program(self) -> bool:
+        """Whether its sizes are open, so that what it does at one size it does at all."""
+        return not dimensions.are_fixed(self.sample.program.inputs)
+
+    def forget(self) -> None:
+        """Frees the programs that have been read."""
+        self._read.clear()
+
+    def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        """Those of the inputs."""
+        specs = zip(self.specs, self.inputs, strict=True)
+        return [_shape(spec, declared, sizes) for spec, declared in specs]
+
+    def evaluate(self, case: Case, run: Run) -> Outcome:
+        """Raises `UndecidedError` if the program cannot be followed."""
+        program = self.program(case.sizes)
+        with run.active():
+            inputs = [
+                self._input(index, shape, spec.dtype, case)
+                for index, (spec, shape) in enumerate(
+                    zip(program.inputs, self.shapes(case.sizes), strict=True)
+                )
+            ]
+            return Outcome(self._interpreter(program)(inputs), run)
+
+    def remembered(self, question: str, cases: Sequence[Case], answer: Callable[[], Any]) -> Any:
+        """`answer`'s result, which the compile cache keeps unless it is None."""
+
+        def name() -> str:
+            facts = [(self.program(c.sizes).fingerprint, c.sizes, c.places) for c in cases]
+            text = repr((RULES_VERSION, question, facts, self.inputs))
+            return hashlib.sha256(text.encode()).hexdigest()
+
+        if any(case.given for case in cases):
+            return answer()
+        return remembered(self.sample, name, answer)
+
+    def _interpreter(self, program: Program) -> Interpreter:
+        # By identity, as an ONNX program's hash takes in all its weights.
+        if (found := self._read.get(id(program))) is None:
+            if len(self._read) >= _PROGRAMS_KEPT_READ:
+                self.forget()
+            found = self._read[id(program)] = program, _interpreter(program)
+        return found[1]
+
+    def _input(self, index: int, shape: tuple[int, ...], dtype: Any, case: Case) -> Value:
+        declared, given = self.inputs[index], case.given.get(index)
+        if declared is None:
+            return values.unknown(index, shape, dtype) if given is None else given
+        places = [
+            np.reshape(case.places[name], [-1 if a == axis else 1 for a in range(len(shape))])
+            for axis, name in enumerate(declared.shape)
+            if isinstance(name, str) and name in case.places
+        ]
+        is_real = functools.reduce(
+            np.logical_and, [p != PADDING for p in places], np.ones([1] * len(shape), bool)
+        )
+        if given is not None:
+            return Constant(shape, np.where(is_real, given, declared.fill).astype(dtype))
+        if not places:
+            return values.unknown(index, shape, dtype)
+        fill = values.spell(values.constant(np.array(declared.fill, dtype))).terms
+        own = np.where(is_real, terms.symbol(index, *(p.astype(np.uint64) for p in places)), fill)
+        return values.of_terms(shape, dtype, own, range(len(shape)))
+
+
+def has_side_effects(program: Program) -> bool:
+    """Whether running it twice is more than a waste of time."""
+    if not custom_calls.others(program.custom_calls):
+        return False
+    from ifrt_py.program import stablehlo
+
+    return b"has_side_effect = true" in stablehlo.without_weights(program.module())
+
+
+def small_sizes(sizes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """Those at which to hold the dimensions that are not under test. At 1, JAX leaves out ops."""
+    return {name: next((size for size in own if size > 1), 1) for name, own in sizes.items()}
+
+
+def _interpreter(program: Program) -> Interpreter:
+    if program.format == "onnx":
+        from ifrt_py.serving.isolation.onnx.interpreter import OnnxInterpreter
+
+        return OnnxInterpreter(program)
+    from ifrt_py.serving.isolation.stablehlo.interpreter import StableHloInterpreter
+
+    return StableHloInterpreter(program)
+
+
+def _shape(spec: ArraySpec, declared: Padded | None, sizes: Sizes) -> tuple[int, ...]:
+    if spec.shape == dimensions.ANY_RANK:
+        raise UndecidedError(f"the input {spec.path} has no declared shape")
+    names = declared.shape if declared else spec.shape
+    return tuple(
+        name if type(name) is int else sizes.get(name) or sizes[""]  # type: ignore[arg-type]
+        for name in names
+    )
