@@ -24,6 +24,12 @@ def echo_table(rows: Iterable[Sequence[object]]) -> None:
     click.echo(table_text(rows, limit=2000))
 
 
+def echo_notes(notes: Iterable[str]) -> None:
+    """Prints what a reader should know before trusting the result."""
+    for note in notes:
+        click.echo(f"ifrt: note: {note}", err=True)
+
+
 class Progress:
     """Shows what is going on, once it has taken long enough to wonder.
 

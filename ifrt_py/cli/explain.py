@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from ifrt_profiling import explanation, loading, requests
-from ifrt_py.cli.display import Progress, echo_json, json_option
+from ifrt_profiling import explanation, file_marks, loading, requests
+from ifrt_py.cli.display import Progress, echo_json, echo_notes, json_option
 
 
 @click.command("explain")
@@ -31,3 +31,4 @@ def command(files: tuple[Path, ...], key: str, by: str, as_json: bool) -> None:
         echo_json(json.loads(json.dumps(explanation.to_json(why, by)), parse_constant=str))
     else:
         click.echo(why)
+    echo_notes(file_marks.remarks(books.gaps))

@@ -34,7 +34,7 @@ def command(ledger: Path, program: tuple[str, ...]) -> None:
         )
         raise click.UsageError(f"cannot run {program[0]}, which is not a command{remedy}.")
     ledger, is_new = ledger.absolute(), not os.path.lexists(ledger)
-    LedgerFile(ledger, 1, 1).close()  # so that a bad path shows now, and not in the program
+    LedgerFile(ledger).close()  # so that a bad path shows now, and not in the program
     if is_new:
         ledger.unlink()
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]

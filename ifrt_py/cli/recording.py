@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from ifrt_profiling import Ledger
-from ifrt_profiling.ledger import write_what_has_ended
 from ifrt_py import Client, Error
 from ifrt_py.client import ON_NEW_CLIENT
 from ifrt_py.system.once import once
@@ -39,8 +38,8 @@ def save() -> None:
 
     def write() -> None:
         for ledger, process in list(_ledgers.items()):
-            if process == os.getpid():
-                write_what_has_ended(ledger)
+            if process == os.getpid() and ledger._writer:
+                ledger._writer.prepare_to_end()
 
     (writing := threading.Thread(target=write, name="ifrt-save", daemon=True)).start()
     writing.join(_SAVE_SECONDS)

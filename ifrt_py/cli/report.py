@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 import ifrt_profiling
-from ifrt_profiling import loading, requests
+from ifrt_profiling import file_marks, loading, requests
 from ifrt_profiling.report import figures, page, terminal
-from ifrt_py.cli.display import Progress, echo_json, json_option
+from ifrt_py.cli.display import Progress, echo_json, echo_notes, json_option
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
@@ -71,6 +71,8 @@ def command(
         click.echo("\n\n".join(terminal.one_key(books, key, by, top) for key in chosen))
     else:
         click.echo(terminal.overview(books, by, top))
+    if as_json or chosen:  # the overview has these
+        echo_notes(file_marks.remarks(books.gaps))
     for output in filter(None, (html, csv)):
         click.echo(f"Wrote {output}", err=True)
 

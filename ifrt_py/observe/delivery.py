@@ -48,10 +48,23 @@ class Delivery(Subscription):
         self._batches: collections.deque[_Batch] = collections.deque()
         self._offered = self._delivered = 0
         self.is_closed = False
+        self._idle_seconds: float | None = None
+        self._on_idle: Callable[[], object] = lambda: None
+        self._on_close: Callable[[], object] = lambda: None
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._thread = threading.Thread(target=self._serve, name="ifrt-observe", daemon=True)
         self._thread.start()
+
+    def when_idle(self, seconds: float, call: Callable[[], object]) -> None:
+        """Has the observer's thread make `call` whenever it has had nothing for so long."""
+        with self._lock:
+            self._idle_seconds, self._on_idle = seconds, call
+            self._changed.notify_all()
+
+    def when_closed(self, call: Callable[[], object]) -> None:
+        """Has it make `call` as the last thing that it does. `close` waits for that."""
+        self._on_close = call
 
     def flush(self, timeout: float | None = None) -> None:
         if not self.is_closed:
@@ -63,17 +76,17 @@ class Delivery(Subscription):
         if self.is_closed or not self._thread.is_alive():  # in a forked child, it is not
             return
         self._detach(self)
-        delivered = -1
-        while delivered < self._delivered:
+        delivered, has_all = -1, False
+        while not has_all and delivered < self._delivered:
             delivered = self._delivered
-            if self._wait_for_observer(CLOSE_SECONDS):
-                break
+            has_all = self._wait_for_observer(CLOSE_SECONDS)
         with self._lock:
             self.is_closed = True
-            missed = sum(sum(map(counts_as_loss, events)) for events, _ in self._batches)
+            self.count_dropped(sum(sum(map(counts_as_loss, each)) for each, _ in self._batches))
             self._batches.clear()
             self._changed.notify_all()
-        self.count_dropped(missed)
+        if has_all and threading.current_thread() is not self._thread:
+            self._thread.join(CLOSE_SECONDS)
 
     def offer(self, events: Sequence[Event], unlaunched: Sequence[Unlaunched] = ()) -> None:
         """Queues `events`. The hook first hears of the `unlaunched`, one for each event."""
@@ -114,13 +127,18 @@ class Delivery(Subscription):
     def _serve(self) -> None:
         while self._deliver_next():
             pass
+        self._call(self._on_close)
 
     def _deliver_next(self) -> bool:
         with self._lock:
-            self._changed.wait_for(lambda: self._batches or self.is_closed)
+            if not (self._batches or self.is_closed):
+                self._changed.wait(self._idle_seconds)
             if self.is_closed:
                 return False
-            records, unlaunched = self._batches.popleft()
+            records, unlaunched = self._batches.popleft() if self._batches else ((), ())
+        if not records:
+            self._call(self._on_idle)
+            return True
         for context, *facts in unlaunched if self.hook else ():
             self._call(context.copy().run, self.hook, *facts, None)
         self._call(self._observer, records)

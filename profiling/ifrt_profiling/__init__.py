@@ -5,6 +5,7 @@ The exporters that need an extra are the modules `opentelemetry`, `prometheus` a
 
 from ifrt_profiling.books import RequestSummary
 from ifrt_profiling.explanation import Explanation
+from ifrt_profiling.file_marks import Gaps
 from ifrt_profiling.hosts import gather
 from ifrt_profiling.ledger import Ledger
 from ifrt_profiling.loading import load
@@ -21,6 +22,7 @@ __all__ = [
     "Comparison",
     "ExecutionRecord",
     "Explanation",
+    "Gaps",
     "Ledger",
     "Op",
     "RequestSummary",

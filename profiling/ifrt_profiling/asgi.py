@@ -5,13 +5,18 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import ifrt_py as ifrt
-from ifrt_profiling.feed import Outcome, end_as, error_text
+from ifrt_profiling import error_replies
+from ifrt_profiling.feed import AMBIENT, REQUEST, Outcome, end_as, error_text
 
 MAX_HEADER_CHARACTERS = 512
+
+ARRIVED_NS: ContextVar[int] = ContextVar("ifrt_http_arrival", default=0)
+"""When this task's HTTP request came in, since the Unix epoch; or 0 outside any."""
 
 _Message: TypeAlias = MutableMapping[str, Any]
 _Receive: TypeAlias = Callable[[], Awaitable[_Message]]
@@ -20,6 +25,8 @@ _App: TypeAlias = Callable[[_Message, _Receive, _Send], Awaitable[None]]
 
 _OUTCOMES: dict[int, Outcome] = {408: "deadline", 499: "cancelled", 503: "refused", 504: "deadline"}
 _BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+_ENTERED = "ifrt.entered"
+_TRACE_HEADERS = ("traceparent", "tracestate")
 _CONTROL = re.compile(rb"[\x00-\x1f\x7f]")
 
 
@@ -28,6 +35,7 @@ class RequestMiddleware:
 
     The request covers tasks, a framework's thread pool and a streamed reply, and ends with the
     reply's last byte. Its outcome is that of the status, or `"cancelled"` if the client hung up.
+    It inherits no custom option and is inside no other request.
 
     Args:
         app: The application.
@@ -46,27 +54,72 @@ class RequestMiddleware:
         self.app, self._tenant = app, tenant
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
-        if scope["type"] != "http":
-            await self.app(scope, receive, send)
-            return
-        headers = {_text(name).lower(): _text(value) for name, value in scope["headers"]}
+        # A mounted application may have this middleware too, for the same request.
+        is_new = scope["type"] in ("http", "websocket") and _ENTERED not in scope
+        with _inheriting_nothing(scope) if is_new else contextlib.nullcontext():
+            if scope["type"] == "http":
+                await self._serve(scope, receive, send, is_outermost=is_new and "app" not in scope)
+            else:
+                await self.app(scope, receive, send)
+
+    async def _serve(
+        self, scope: _Message, receive: _Receive, send: _Send, *, is_outermost: bool
+    ) -> None:
+        headers, framework = _headers_of(scope["headers"]), scope.get("app")
         key = _bounded(headers.get("x-request-id")) or uuid.uuid4().hex
-        options = {name: headers.get(name) for name in ("traceparent", "tracestate")}
-        options = {n: v for n, v in options.items() if v and len(v) <= MAX_HEADER_CHARACTERS}
-        if self._tenant is not None and (tenant := self._tenant(headers)) is not None:
-            options["tenant"] = _bounded(tenant)
-        with ifrt.request(key, **options) as request:
+        request, failure = self._request_for(key, headers)
+        with request:
             exchange = _Exchange(request, key, receive, send)
+            scope[error_replies.TAG] = exchange.tagged
             try:
+                if failure is not None:
+                    raise failure
                 if _has_no_body(scope, headers):
                     await exchange.skip_empty_body()
                 await self.app(scope, exchange.receive, exchange.send)
             except Exception as error:
                 exchange.end(error)
+                error_replies.tag_those_of(framework)
+                if is_outermost:
+                    await exchange.reply_if_nobody_has()
                 raise
             finally:
                 exchange.stop_listening()
             exchange.end()
+            if is_outermost:
+                await exchange.reply_if_nobody_has()
+
+    def _request_for(
+        self, key: str, headers: Mapping[str, str]
+    ) -> tuple[ifrt.Request, Exception | None]:
+        """If its tenant cannot be told, it is still a request, which fails with that error."""
+        options = _trace_options(headers)
+        try:
+            tenant = None if self._tenant is None else _bounded(self._tenant(headers))
+            own = options if tenant is None else {**options, "tenant": tenant}
+            return ifrt.request(key, **own), None
+        except Exception as error:
+            return ifrt.request(key, **options), error
+
+
+@contextlib.contextmanager
+def _inheriting_nothing(scope: _Message) -> Iterator[None]:
+    """A server may start a request in a copy of an earlier one's context, as uvicorn does after a
+    long body. A proxy sends different users' requests over one connection.
+    """
+    tokens: list[Any] = [
+        AMBIENT.set(ifrt.CustomOptions()),
+        REQUEST.set(None),
+        ARRIVED_NS.set(time.time_ns()),
+    ]
+    scope[_ENTERED] = True
+    try:
+        yield
+    finally:
+        scope.pop(_ENTERED, None)
+        with contextlib.suppress(ValueError):  # an abandoned task is closed in another context
+            for token in tokens:
+                token.var.reset(token)
 
 
 class _Exchange:
@@ -79,6 +132,7 @@ class _Exchange:
     def __init__(self, request: ifrt.Request, key: str, receive: _Receive, send: _Send) -> None:
         self._request, self._key, self._receive, self._send = request, key, receive, send
         self._status, self._is_whole, self._has_hung_up = 500, False, False
+        self._has_started = False
         self._unread: list[_Message] = []
         self._listening: asyncio.Future[_Message] | None = None
 
@@ -100,18 +154,31 @@ class _Exchange:
 
     async def send(self, message: _Message) -> None:
         if message["type"] == "http.response.start":
-            self._status = message["status"]
-            message = {**message, "headers": self._headers(list(message.get("headers", ())))}
+            self._status, self._has_started = message["status"], True
         is_last = message["type"] in _BODIES and not message.get("more_body")
         # Once the reply is whole, every server says that the client has gone.
         self._is_whole = is_last and not self._has_hung_up
         try:
-            await self._send(message)
+            await self._send(self.tagged(message))
         except OSError:
             self._is_whole, self._has_hung_up = False, True
             raise
         if is_last and self._status != 500:  # after a 500, frameworks raise its cause
             self.end()
+
+    def tagged(self, message: _Message) -> _Message:
+        """`message` with our headers, if it starts a reply."""
+        if message["type"] != "http.response.start":
+            return message
+        return {**message, "headers": self._headers(list(message.get("headers", ())))}
+
+    async def reply_if_nobody_has(self) -> None:
+        """The server's own 500 would lack the key."""
+        if not (self._has_started or self._has_hung_up):
+            headers = [(b"content-type", b"text/plain; charset=utf-8"), (b"connection", b"close")]
+            with contextlib.suppress(OSError):
+                await self.send({"type": "http.response.start", "status": 500, "headers": headers})
+                await self.send({"type": "http.response.body", "body": b"Internal Server Error"})
 
     def end(self, error: Exception | None = None) -> None:
         """Only the first call counts."""
@@ -143,6 +210,29 @@ class _Exchange:
             total = stages if re.search(rb"(^|,) *total\b", stages) else stages + b", " + total
         own_key = [] if b"x-request-id" in names else [(b"x-request-id", self._key.encode())]
         return [*headers, *own_key, (b"server-timing", total)]
+
+
+def _headers_of(fields: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    """The last of a name counts, except that W3C Trace Context joins its own."""
+    values: dict[str, list[str]] = {}
+    for name, value in fields:
+        values.setdefault(_text(name).lower(), []).append(_text(value))
+    return {
+        name: ",".join(filter(None, each)) if name in _TRACE_HEADERS else each[-1]
+        for name, each in values.items()
+    }
+
+
+def _trace_options(headers: Mapping[str, str]) -> dict[str, str]:
+    """As that standard says, two parents are none, and a long state loses its last entries."""
+    parent, state = (headers.get(name, "") for name in _TRACE_HEADERS)
+    if "," in parent or len(parent) > MAX_HEADER_CHARACTERS:
+        return {}
+    if len(state) > MAX_HEADER_CHARACTERS:
+        state = state[: MAX_HEADER_CHARACTERS + 1].rpartition(",")[0]
+    return {
+        name: value for name, value in zip(_TRACE_HEADERS, (parent, state), strict=True) if value
+    }
 
 
 def _has_no_body(scope: _Message, headers: Mapping[str, str]) -> bool:

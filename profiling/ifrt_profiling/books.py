@@ -12,6 +12,7 @@ from ifrt_profiling import billing
 from ifrt_profiling.columns import NONE, Column, Columns, ranges, totals
 from ifrt_profiling.entries import Entry
 from ifrt_profiling.feed import OUTCOMES, Compile
+from ifrt_profiling.file_marks import gaps_of
 from ifrt_profiling.generation import Generation, Generations
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 
@@ -81,6 +82,7 @@ class Books:
     ) -> None:
         self.columns, self.codes, self.records = columns, columns.codes, columns.records
         self.dropped, self.clock_errors = dropped, clock_errors
+        self.gaps = gaps_of(columns.marks)
         self._drop_repeats()
         records = self.records
         self.run_start = records.start_ns + records.dispatch_ns + records.queue_ns

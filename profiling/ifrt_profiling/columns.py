@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from ifrt_profiling.entries import Entry
 from ifrt_profiling.feed import Compile, Event, RequestEnd
+from ifrt_profiling.file_marks import FileMark, Stored
 from ifrt_py import CustomOptions, ExecutionRecord
 
 Column: TypeAlias = npt.NDArray[Any]
@@ -152,6 +153,7 @@ class Columns:
         self.records = Table([*sum(RECORD_COLUMNS, ()), "options", "is_open", "detail"])
         self.ends = Table([*sum(END_COLUMNS, ()), "options"])
         self.compiles: dict[Compile, None] = {}
+        self.marks: list[FileMark] = []
         self.details: list[Entry] = []
         self.other_samples: Sequence[Entry] = ()
 
@@ -168,10 +170,11 @@ class Columns:
                 fields["devices"][index] = tuple(time.device for time in times)
         self.add_records(fields, detail, is_open)
 
-    def add_events(self, events: Sequence[Event]) -> None:
+    def add_events(self, events: Sequence[Stored]) -> None:
         self.add_entries([Entry(event) for event in events if type(event) is ExecutionRecord])
         self.add_ends(_fields([e for e in events if type(e) is RequestEnd], END_COLUMNS))
         self.compiles |= {event: None for event in events if type(event) is Compile}
+        self.marks += [event for event in events if type(event) is FileMark]
 
     def add_in_progress(self, events: Sequence[Event]) -> None:
         """Adds what `Feed.catch_up` gave, less what has ended since."""

@@ -3,6 +3,7 @@
 from typing import get_args
 
 from ifrt_py.client import backend_of, feed_of
+from ifrt_py.core.ambient import AMBIENT, REQUEST
 from ifrt_py.core.events import Compile, CompileKind, Event, RequestEnd, counts_as_loss
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text
 from ifrt_py.execution.request_state import RequestState
@@ -12,8 +13,10 @@ from ifrt_py.request import end_as
 COMPILE_KINDS = get_args(CompileKind)
 
 __all__ = [
+    "AMBIENT",
     "COMPILE_KINDS",
     "OUTCOMES",
+    "REQUEST",
     "Compile",
     "Event",
     "Feed",

@@ -1,7 +1,6 @@
 """A record of every request and execution, always on."""
 
 import collections
-import contextlib
 import itertools
 import threading
 from collections.abc import Sequence
@@ -12,7 +11,8 @@ from ifrt_profiling.checks import checked_client
 from ifrt_profiling.columns import Columns
 from ifrt_profiling.entries import Entry
 from ifrt_profiling.feed import Compile, Event, RequestEnd, counts_as_loss, feed_of
-from ifrt_profiling.ledger_file import LedgerFile
+from ifrt_profiling.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
+from ifrt_profiling.ledger_writer import LedgerWriter
 from ifrt_profiling.merged_steps import StepMerger
 from ifrt_profiling.requests import Requests
 from ifrt_profiling.sampler import samples_of
@@ -29,7 +29,7 @@ class Ledger(Requests):
     Args:
         client: The client to watch. By default, the shared one.
         capacity: How many records, and how many requests, to keep in memory. The oldest go first.
-        path: A JSON Lines file to which each of them is also appended.
+        path: A JSON Lines file to which each of them is also appended. Only its owner can read it.
         max_bytes: The size at which that file becomes `path.1`, and each older one moves up.
         backups: How many of those older files to keep.
     """
@@ -40,8 +40,8 @@ class Ledger(Requests):
         capacity: int = 100_000,
         *,
         path: FilePath | None = None,
-        max_bytes: int = 64 * 2**20,
-        backups: int = 9,
+        max_bytes: int = MAX_BYTES,
+        backups: int = BACKUPS,
     ) -> None:
         capacity = checks.integer("capacity", capacity, 1)
         max_bytes = checks.integer("max_bytes", max_bytes, 1)
@@ -53,12 +53,10 @@ class Ledger(Requests):
         self._batches = self._forgotten = 0
         self._known_books: tuple[object, Books] | None = None
         self._lock = threading.Lock()
-        self._file = None if path is None else LedgerFile(path, max_bytes, backups)
+        file = None if path is None else LedgerFile(path, max_bytes, backups)
+        self._writer = None if file is None else LedgerWriter(client, file)
         self._for_memory = StepMerger(self._keep)
-        self._for_file = None if self._file is None else StepMerger(self._file.append)
         self._subscription = feed_of(client, self._for_memory)
-        # An observer of its own, so that a slow disk cannot hold up the records in memory.
-        self._writing = None if self._for_file is None else feed_of(client, self._for_file)
 
     def records(self, key: OptionValue | None = None) -> list[ExecutionRecord]:
         """The records of `key`, or all, in the order of their requests.
@@ -86,24 +84,27 @@ class Ledger(Requests):
     @property
     def unwritten(self) -> int:
         """How many records did not reach the file, and how many other requests' outcomes."""
-        return self._file.lost + self._writing.dropped if self._file and self._writing else 0
+        return self._writer.unwritten if self._writer else 0
+
+    @property
+    def removed(self) -> int:
+        """How many records were in the files that its rotation has deleted."""
+        return self._writer.file.removed if self._writer else 0
 
     def flush(self) -> None:
         """Waits for the work in flight, and until its records are in memory and in the file."""
         self._subscription.flush()
-        if self._writing is not None:
-            self._writing.flush()
-        self._release()
+        self._for_memory.release()
+        if self._writer is not None:
+            self._writer.flush()
 
     def close(self) -> None:
         """Flushes and stops recording. The records can still be read."""
         self._subscription.flush()
         self._subscription.close()
-        if self._writing is not None:
-            self._writing.close()
-        self._release()
-        if self._file is not None:
-            self._file.close()
+        self._for_memory.release()
+        if self._writer is not None:
+            self._writer.close()
 
     def __enter__(self) -> "Ledger":
         return self
@@ -113,12 +114,6 @@ class Ledger(Requests):
 
     def __repr__(self) -> str:
         return f"<Ledger with {len(self._records)} records, {self.dropped} dropped>"
-
-    def _release(self) -> None:
-        self._for_memory.release()
-        with contextlib.suppress(OSError):  # `unwritten` has counted them
-            if self._for_file is not None:
-                self._for_file.release()
 
     def _keep(self, events: Sequence[Event]) -> None:
         places = {ExecutionRecord: self._records, RequestEnd: self._ends, Compile: self._compiles}
@@ -148,13 +143,6 @@ class Ledger(Requests):
         columns.other_samples = [sample for sample in samples if sample.record.id in ops]
         self._known_books = state, (books := Books(columns, self.dropped))
         return books
-
-
-def write_what_has_ended(ledger: Ledger) -> None:
-    """As `flush`, with no wait for the device."""
-    if ledger._writing is not None:
-        ledger._writing.settle()
-        ledger._release()
 
 
 def kept_events(ledger: Ledger) -> list[Event]:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_profiling import ledger_file, record_json
+from ifrt_profiling import ledger_lines, record_json
 from ifrt_profiling.columns import Columns
 from ifrt_profiling.feed import OUTCOMES
 
@@ -42,7 +42,7 @@ _END: dict[str, Any] = _COMMON | {
 
 
 def add(columns: Columns, lines: Sequence[str]) -> int:
-    """Adds what `ledger_file.read_lines` would give, and says how many lines were damaged.
+    """Adds what `ledger_lines.read_lines` would give, and says how many lines were damaged.
 
     Only lines that are all plainly right take the short way; that function judges any others.
     """
@@ -50,12 +50,12 @@ def add(columns: Columns, lines: Sequence[str]) -> int:
     with contextlib.suppress(*record_json.MALFORMED):
         plain = _plain(lines)
     if plain is None:
-        events, damaged = ledger_file.read_lines(lines)
+        events, damaged = ledger_lines.read_lines(lines)
     else:
         records, ends, other_lines = plain
         columns.add_records(records)
         columns.add_ends(ends)
-        events, damaged = ledger_file.read_lines(other_lines)
+        events, damaged = ledger_lines.read_lines(other_lines)
     columns.add_events(events)
     return damaged
 
@@ -63,7 +63,7 @@ def add(columns: Columns, lines: Sequence[str]) -> int:
 def _plain(lines: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     records, ends, others = [], [], []
     for line, fields in zip(lines, json.loads(f"[{','.join(lines)}]"), strict=True):
-        kind, version = fields.get("event", _REQUIRED), fields[ledger_file.MARK]
+        kind, version = fields.get("event", _REQUIRED), fields[ledger_lines.MARK]
         if type(version) is not int or version > record_json.VERSION or len(line) > _LONGEST_LINE:
             others.append(line)
         elif kind is _REQUIRED and "counters" not in fields and "device_times" not in fields:

@@ -1,63 +1,94 @@
-"""Ledgers on disk: JSON Lines, where every line stands alone and carries the format's version."""
+"""The file that a ledger appends to."""
 
 import bisect
 import collections
 import contextlib
 import fcntl
 import itertools
-import json
 import math
 import os
-import re
+import secrets
 import stat
-from collections.abc import Iterable, Sequence
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
-from ifrt_profiling import record_json
+from ifrt_profiling import ledger_lines, rotation
 from ifrt_profiling.feed import Compile, Event, RequestEnd
-from ifrt_py import FailedPreconditionError, InvalidArgumentError
+from ifrt_profiling.file_marks import FileMark, Gaps
+from ifrt_py import Error, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.system import files
+from ifrt_py.system.once import once
 
-MARK = "ifrt_ledger"
+MAX_BYTES, BACKUPS = 64 * 2**20, 9
+
 _REMEMBERED = 65_536
-_LINE_START = f'{{"{MARK}":'
+_LONGEST_MARK = 192  # without the file's name
 
 
 class LedgerFile:
     """Appends events to whatever file `path` leads to at the time, and rotates that.
 
+    No two ledgers write one file. With `spare_paths`, this one gives way: it takes the next of
+    those if its file is in use, or if a ledger of this process asks for the file later.
+
     Attributes:
         lost: How many records could not be written, and how many other requests' outcomes.
+        removed: How many records its rotation has deleted.
+        missed: Gives how many never came to it.
     """
 
-    def __init__(self, path: files.FilePath, max_bytes: int, backups: int) -> None:
-        self.lost = 0
+    def __init__(
+        self,
+        path: files.FilePath,
+        max_bytes: int = MAX_BYTES,
+        backups: int = BACKUPS,
+        spare_paths: Iterable[Path] | None = None,
+    ) -> None:
+        self.lost = self.removed = 0
+        self.missed: Callable[[], int] = int
         self._counted: dict[int | None, None] = {}  # the latest requests with a loss
-        self._max_bytes = max_bytes
-        self._backups = backups
-        self._encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+        self._max_bytes, self._backups = max_bytes, backups
+        self._spare_paths = None if spare_paths is None else iter(spare_paths)
+        self._writer, self._numbers = secrets.randbits(52), itertools.count()
+        self._untold = [0, 0]  # the records and requests that went since the last mark
+        self._file: _HeldFile | None = None
+        self._lock = threading.RLock()
         with files.explained(path, "write"):
             self._path = Path(path).absolute()
-            self._file: BinaryIO | None = self._open()
+            self._current()
+        with contextlib.suppress(OSError):  # a full disk shows in `lost`
+            self._mark(self._current(), is_closed=False)
+        _all_files().add(self)
 
     def append(self, events: Sequence[Event]) -> None:
         """Hands the events to the system at once, so that a kill does not lose them."""
         lines: collections.deque[bytes] = collections.deque()
         unwritten = len(events)
-        try:
-            lines.extend(map(self._line, events))
+        with self._lock:
             try:
-                while lines:
-                    self._write_what_fits(lines)
-            finally:
-                unwritten = len(lines)
-        except BaseException:
-            self._count(events[len(events) - unwritten :])
-            self.close()
-            raise
+                lines.extend(map(ledger_lines.line_of, events))
+                try:
+                    while lines:
+                        self._write_what_fits(lines)
+                finally:
+                    unwritten = len(lines)
+            except BaseException:
+                self._count(events[len(events) - unwritten :])
+                self._let_go()
+                raise
 
     def close(self) -> None:
+        """Says in the file that it is whole. A later `append` opens it again."""
+        with self._lock:
+            with contextlib.suppress(OSError, Error):
+                if self._file or self.lost:  # a failure has let go of the file
+                    self._mark(self._file or self._current(), is_closed=True)
+            self._let_go()
+
+    def _let_go(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             file.close()
@@ -71,91 +102,149 @@ class LedgerFile:
         if len(self._counted) > 2 * _REMEMBERED:
             self._counted = dict.fromkeys(list(self._counted)[-_REMEMBERED:])
 
-    def _line(self, event: Event) -> bytes:
-        fields = {MARK: record_json.VERSION, **record_json.event_to_json(event)}
-        return self._encode(fields).encode() + b"\n"
+    def _mark(self, file: "_HeldFile", *, is_closed: bool) -> None:
+        place = self._writer, next(self._numbers), file.name, time.time_ns()
+        mark = FileMark(*place, is_closed, self.lost + self.missed(), *self._untold)
+        file.write(collections.deque([ledger_lines.line_of(mark)]), 1)
+        self._untold, file.is_marked = [0, 0], True
 
     def _write_what_fits(self, lines: collections.deque[bytes]) -> None:
         """Takes from `lines` those that reach the file whole."""
         file = self._current()
-        status = os.fstat(file.fileno())
-        if os.path.samestat(status, Path(os.devnull).stat()):
+        if os.path.samestat(file.status(), Path(os.devnull).stat()):
             raise OSError(f"{self._path} leads to {os.devnull}")
-        room = self._max_bytes - status.st_size if stat.S_ISREG(status.st_mode) else math.inf
-        ends = list(itertools.accumulate(map(len, lines)))
-        if not (count := max(bisect.bisect(ends, room), int(status.st_size == 0))):
-            self._rotate()
-            return
-        data, done = memoryview(b"".join(itertools.islice(lines, count))), 0
+        if not file.is_marked or file.size() == 0:  # logrotate may have emptied it
+            self._mark(file, is_closed=False)
+        size = file.size()
+        room = math.inf if size is None else self._max_bytes - size - _LONGEST_MARK - len(file.name)
+        count = bisect.bisect(list(itertools.accumulate(map(len, lines))), room)
+        if count or file.is_new:
+            file.is_new = False
+            file.write(lines, max(count, 1))
+        else:
+            rotation.rotate(self._path.resolve(), self._backups, self._note_removal)
+
+    def _note_removal(self, contents: Gaps, earlier: Gaps) -> None:
+        self.removed += contents.removed_records
+        self._untold[0] += contents.removed_records + earlier.removed_records
+        self._untold[1] += contents.removed_requests + earlier.removed_requests
+
+    def _current(self) -> "_HeldFile":
+        """The file at the path, which may have been moved or deleted since the last write."""
+        if self._file is not None and not self._file.is_at(self._path):
+            untold, self._untold = self._untold, [0, 0]  # for the new file, which lasts longer
+            self.close()
+            self._untold = untold
+        while self._file is None:
+            try:
+                self._file = _HeldFile(self._path)
+            except BlockingIOError:
+                self._settle_conflict()
+        return self._file
+
+    def _settle_conflict(self) -> None:
+        if self._spare_paths is not None:
+            self._path = next(self._spare_paths)
+        elif not any(other._gives_way(self._path) for other in list(_all_files())):
+            raise FailedPreconditionError(
+                f"another ledger is writing {self._path}; give each process a file of its own"
+            ) from None
+
+    def _gives_way(self, path: Path) -> bool:
+        if self._spare_paths is None or not ((file := self._file) and file.is_at(path)):
+            return False
+        with self._lock:
+            self.close()
+            self._path = next(self._spare_paths)
+        return True
+
+
+class _HeldFile:
+    """An open ledger file, for its owner alone. Raises `BlockingIOError` if another has it.
+
+    Attributes:
+        is_new: Whether it was empty, and has had no event since.
+        is_marked: Whether its ledger has said in it that it is writing.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.name, self.is_marked = path.resolve().name, False
+        self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, files.OWNER_ONLY)
+        self._identity = os.fstat(self._descriptor)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            size = self.size()
+            self.is_new = not size
+            if size is not None:
+                self._take_over(path, size)
+        except BaseException:
+            self.close()
+            raise
+
+    def status(self) -> os.stat_result:
+        """Raises if the program has closed all descriptors, as ours may then be its own file's."""
+        if not os.path.samestat(status := os.fstat(self._descriptor), self._identity):
+            raise OSError(f"{self.name} was closed")
+        return status
+
+    def size(self) -> int | None:
+        """None for a pipe or a device."""
+        status = self.status()
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def is_at(self, path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samestat(path.stat(), self.status())
+        return False
+
+    def write(self, lines: collections.deque[bytes], count: int) -> None:
+        """Writes the first `count` lines, and takes away those that reach the file whole."""
+        chosen, had_a_name = list(itertools.islice(lines, count)), self.status().st_nlink
+        data, done = memoryview(b"".join(chosen)), 0
         try:
             while done < len(data):
-                done += file.write(data[done:])
+                done += os.write(self._descriptor, data[done:])
         finally:
+            ends, status = list(itertools.accumulate(map(len, chosen))), self.status()
             whole = bisect.bisect(ends, done)
-            if os.fstat(file.fileno()).st_nlink or not status.st_nlink:  # or it was just deleted
+            if status.st_nlink or not had_a_name:  # or it was just deleted
                 for _ in range(whole):
                     lines.popleft()
             if torn := done - (ends[whole - 1] if whole else 0):
-                file.truncate(file.tell() - torn)
+                os.ftruncate(self._descriptor, status.st_size - torn)
 
-    def _current(self) -> BinaryIO:
-        """The file at the path, which may have been moved or deleted since the last write."""
+    def close(self, *, unlock: bool = True) -> None:
+        """A child that was just forked may still share the lock, so closing alone is too little."""
         with contextlib.suppress(OSError):
-            if self._file and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno())):
-                return self._file
-        self.close()
-        self._file = self._open()
-        return self._file
+            self.status()
+            if unlock:
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            os.close(self._descriptor)
 
-    def _rotate(self) -> None:
-        target = self._path.resolve()  # a link stays where it is
-        names = [target, *(Path(f"{target}.{n}") for n in range(1, self._backups + 1))]
-        # Up to the first gap, so that trying again after a failure pushes nothing more out.
-        gap = next((n for n, name in enumerate(names) if not name.exists()), self._backups)
-        for newer, older in reversed(list(itertools.pairwise(names[: gap + 1]))):
-            newer.replace(older)
-        self.close()
-
-    def _open(self) -> BinaryIO:
-        with contextlib.ExitStack() as on_failure:
-            file = on_failure.enter_context(self._path.open("a+b", buffering=0))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise FailedPreconditionError(
-                    f"another ledger is writing {self._path}; give each process a file of its own"
-                ) from None
-            size = os.fstat(file.fileno()).st_size
-            head = os.pread(file.fileno(), min(size, 4096), 0).decode(errors="replace")
-            if not has_a_line(head) and not begins_a_line(head):
-                raise InvalidArgumentError(f"{self._path} is not a ledger; choose another path")
-            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                file.write(b"\n")
-            on_failure.pop_all()
-            return file
+    def _take_over(self, path: Path, size: int) -> None:
+        head = os.pread(self._descriptor, 4096, 0).decode(errors="replace")
+        if not ledger_lines.has_a_line(head) and not ledger_lines.begins_a_line(head):
+            raise InvalidArgumentError(f"{path} is not a ledger; choose another path")
+        if self._identity.st_mode & 0o077:
+            if os.geteuid() not in (0, self._identity.st_uid):
+                raise InvalidArgumentError(
+                    f"{path} belongs to another user, and others can read it; choose another path"
+                )
+            os.fchmod(self._descriptor, self._identity.st_mode & files.OWNER_ONLY)
+        if size and os.pread(self._descriptor, 1, size - 1) != b"\n":
+            os.write(self._descriptor, b"\n")
 
 
-def has_a_line(text: str) -> bool:
-    """Whether any line of `text` starts as a ledger's do."""
-    return re.search(rf'^[\ufeff\0 \t]*\{{ ?"{MARK}"', text, re.MULTILINE) is not None
+@once
+def _all_files() -> "weakref.WeakSet[LedgerFile]":
+    os.register_at_fork(after_in_child=_leave_files_to_parent)
+    return weakref.WeakSet()
 
 
-def begins_a_line(text: str) -> bool:
-    """Whether `text` could be what a kill left of a ledger's first line."""
-    return _LINE_START.startswith(text.strip()[: len(_LINE_START)])
-
-
-def read_lines(lines: Iterable[str]) -> tuple[list[Event], int]:
-    """The events, and how many lines were damaged."""
-    events, damaged = [], 0
-    for line in lines:
-        if line := line.strip().lstrip("\ufeff\0"):
-            try:
-                fields = json.loads(line)
-                record_json.check_version(fields[MARK])
-                events.append(record_json.event_from_json(fields))
-            except record_json.NewerFormatError:
-                raise
-            except record_json.MALFORMED:
-                damaged += 1
-    return events, damaged
+def _leave_files_to_parent() -> None:
+    """A child can write none of them, and would keep their locks after its parent has gone."""
+    for each in _all_files():
+        if each._file is not None:
+            each._file.close(unlock=False)
+            each._file = None
+    _all_files().clear()

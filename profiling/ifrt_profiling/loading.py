@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ifrt_profiling import ledger_columns, ledger_file, record_json, trace_file
+from ifrt_profiling import ledger_columns, ledger_lines, record_json, trace_file
 from ifrt_profiling.books import Books
 from ifrt_profiling.columns import Columns
 from ifrt_profiling.entries import Entry
-from ifrt_profiling.feed import Event
+from ifrt_profiling.file_marks import Stored
 from ifrt_profiling.requests import books_of
 from ifrt_profiling.traces import Trace, events_of, made_of
 from ifrt_py import DataLossError, ExecutionRecord, InvalidArgumentError
@@ -30,7 +30,7 @@ def load(*paths: files.FilePath) -> Trace:
     """
     entries: dict[tuple[int, int, int], Entry] = {}
     clock_errors: dict[int, int] = {}
-    events: dict[Event, None] = {}
+    events: dict[Stored, None] = {}
     dropped = foreign_ops = 0
     for path in paths:
         with _reading(path):
@@ -71,7 +71,7 @@ def load_books(*paths: files.FilePath) -> Books:
 def _is_plain_ledger(path: files.FilePath) -> bool:
     with _reading(path):
         is_file = Path(path).is_file()  # a pipe can be read only once
-    return is_file and ledger_file.has_a_line(files.read_head(path).decode(errors="replace"))
+    return is_file and ledger_lines.has_a_line(files.read_head(path).decode(errors="replace"))
 
 
 @contextlib.contextmanager
@@ -106,10 +106,10 @@ def _text(path: files.FilePath) -> str:
 
 
 def _parse(text: str, path: files.FilePath) -> Trace:
-    if not ledger_file.has_a_line(text) and re.search(r'"traceEvents"\s*:\s*\[', text):
+    if not ledger_lines.has_a_line(text) and re.search(r'"traceEvents"\s*:\s*\[', text):
         return _parse_trace(text, path)
-    events, damaged = ledger_file.read_lines(io.StringIO(text, newline=None))
-    if damaged and not events and not ledger_file.begins_a_line(text):
+    events, damaged = ledger_lines.read_lines(io.StringIO(text, newline=None))
+    if damaged and not events and not ledger_lines.begins_a_line(text):
         raise _unknown(path)
     entries = [Entry(event) for event in events if isinstance(event, ExecutionRecord)]
     others = [event for event in events if not isinstance(event, ExecutionRecord)]

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -23,6 +24,7 @@ class _Stretch:
 
     records: list[ExecutionRecord]
     first_wait_ns: int
+    held_since: float = attrs.Factory(time.monotonic)
 
     def takes(self, record: ExecutionRecord, *, is_next: bool) -> bool:
         """`is_next` says that no other execution was launched between them."""
@@ -66,11 +68,12 @@ class StepMerger:
                 self._pass(self._take_ended())
             self._pass(events)
 
-    def release(self) -> None:
-        """Passes on the records that it holds for more steps."""
+    def release(self, seconds: float = 0) -> None:
+        """Passes on the records that it has held for more steps, for at least `seconds`."""
         if self._open:  # or it need not wait for an observer that is stuck
             with self._lock:
-                self._pass(self._take(list(self._open)))
+                limit = time.monotonic() - seconds
+                self._pass(self._take([k for k, s in self._open.items() if s.held_since <= limit]))
 
     def _merged(self, records: Sequence[ExecutionRecord]) -> list[ExecutionRecord]:
         ready: list[ExecutionRecord] = []

@@ -5,17 +5,25 @@ import itertools
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
+from ifrt_profiling.asgi import ARRIVED_NS
 from ifrt_profiling.checks import checked_client, option_names
 from ifrt_profiling.exporter import Exporter, encodable
 from ifrt_profiling.extras import MissingExtraError
 from ifrt_profiling.feed import RequestEnd, RequestState, feed_of
 from ifrt_profiling.merged_steps import PROMPT_TOKENS
 from ifrt_profiling.stragglers import straggler
-from ifrt_py import PROFILING_KEY, Client, CustomOptions, ExecutionRecord, __version__
+from ifrt_py import (
+    PROFILING_KEY,
+    Client,
+    CustomOptions,
+    ExecutionRecord,
+    InvalidArgumentError,
+    __version__,
+)
 
 try:
     from opentelemetry import trace
@@ -29,19 +37,25 @@ MAX_REQUESTS = 65_536
 MAX_LINKS = 32
 
 
+class _Current(NamedTuple):
+    """The span that was current where a request was made, and whether it serves an HTTP request."""
+
+    context: trace.SpanContext = trace.INVALID_SPAN_CONTEXT
+    is_servers: bool = False
+
+
 @attrs.define
 class _Request:
     """What is known of a request that has an id.
 
     Attributes:
-        current: The span that was current where it was made.
         span: That of a scope, from its first record to its end.
         parent: The context of that span, for executions that end later still.
         open: Its latest execution's span, the record, and whether it is the only one. The span
             waits for the request's end, as it may be all there is to the request.
     """
 
-    current: trace.SpanContext
+    current: _Current
     is_scope: bool
     options: CustomOptions
     start_ns: int
@@ -54,14 +68,16 @@ class _Request:
 class SpanExporter(Exporter):
     """Makes the span `execute NAME` for each record, with the children `queue` and `run`.
 
-    Those of an `ifrt.request` are under a span `request`. The outermost's parent is the custom
-    option `traceparent` (W3C Trace Context) if that is valid, and else the span that was current
-    where the request was made. One span of each request has the attribute `ifrt.outcome`.
+    Those of an `ifrt.request` are under a span `request`. The outermost's parent is the span that
+    was current where the request was made, or the custom option `traceparent` (W3C Trace Context)
+    if that names another trace. One span of each request has the attribute `ifrt.outcome`.
 
     Args:
         client: The client to watch. By default, the shared one.
         attributes: The custom options to put on spans, as `ifrt.option.NAME`. The profiling key is
             always there, as `ifrt.profiling_key`; no other option leaves the process.
+        error_messages: Whether a failed span's status has the error's message, which may quote a
+            user's data. Its class is always there, as `error.type`.
         tracer_provider: By default, the global one.
     """
 
@@ -70,13 +86,16 @@ class SpanExporter(Exporter):
         client: Client | None = None,
         attributes: Iterable[str] = (),
         *,
+        error_messages: bool = False,
         tracer_provider: trace.TracerProvider | None = None,
     ) -> None:
         client = checked_client(client)
-        self._backend = client.name
+        if not isinstance(error_messages, bool):
+            raise InvalidArgumentError(f"error_messages should be a bool, got {error_messages!r}")
+        self._backend, self._error_messages = client.name, error_messages
         self._attributes = option_names("attributes", attributes)
         self._tracer = trace.get_tracer("ifrt_py", __version__, tracer_provider=tracer_provider)
-        self._parents = collections.OrderedDict[int, trace.SpanContext]()  # of plain calls
+        self._parents = collections.OrderedDict[int, _Current]()  # of plain calls
         self._requests = collections.OrderedDict[int, _Request]()
         self._forgotten: list[_Request] = []
         self._lock = threading.Lock()
@@ -93,7 +112,7 @@ class SpanExporter(Exporter):
         self, number: int, _: CustomOptions, request: RequestState | None, launch: Any
     ) -> None:
         if request is None:
-            if (current := _current_span()).is_valid:
+            if (current := _current_span()).context.is_valid:
                 with self._lock:
                     self._parents[number] = current
                     if len(self._parents) > MAX_PARENTS:  # their records were dropped
@@ -133,7 +152,7 @@ class SpanExporter(Exporter):
 
     def _export_end(self, end: RequestEnd) -> None:
         request = self._requests.get(end.request_id) or _Request(
-            trace.INVALID_SPAN_CONTEXT, end.is_scope, end.custom_options, end.start_ns
+            _Current(), end.is_scope, end.custom_options, end.start_ns
         )
         request.has_ended = True
         if request.open and request.open[2] and request.open[1].error == end.error:
@@ -141,13 +160,13 @@ class SpanExporter(Exporter):
         else:
             span, request.span = self._request_span(request), None
             span.set_attributes({"ifrt.outcome": end.outcome, "ifrt.executions": end.executions})
-            _set_error(span, end.error)
+            self._set_error(span, end.error)
             span.end(end.start_ns + end.latency_ns)
         _end_open(request)
 
     def _request_of(self, record: ExecutionRecord) -> _Request:
         with self._lock:
-            current = self._parents.pop(record.id, trace.INVALID_SPAN_CONTEXT)
+            current = self._parents.pop(record.id, _Current())
             known = self._requests.get(record.request_id or 0)
         return known or _Request(current, False, record.custom_options, record.start_ns)
 
@@ -189,7 +208,7 @@ class SpanExporter(Exporter):
         if counters:
             # Past its limit, an SDK drops the newest attributes or the oldest, by its version.
             span.set_attributes(attributes)
-        _set_error(span, record.error)
+        self._set_error(span, record.error)
         running = record.start_ns + record.dispatch_ns + record.queue_ns
         inside = trace.set_span_in_context(span, Context())
         self._tracer.start_span("queue", inside, start_time=running - record.queue_ns).end(running)
@@ -209,6 +228,12 @@ class SpanExporter(Exporter):
         }
         return {name: value for name, value in found.items() if value is not None}
 
+    def _set_error(self, span: trace.Span, error: str | None) -> None:
+        if error is not None:
+            kind, _, message = encodable(error).partition(": ")
+            span.set_attribute("error.type", kind)
+            span.set_status(trace.StatusCode.ERROR, message if self._error_messages else kind)
+
     def _end_forgotten(self) -> None:
         """Ends the spans of requests whose own ends will not come."""
         with self._lock:
@@ -219,22 +244,23 @@ class SpanExporter(Exporter):
                 request.span.end()
 
 
-def _current_span() -> trace.SpanContext:
-    return trace.get_current_span().get_span_context()
+def _current_span() -> _Current:
+    span, arrived = trace.get_current_span(), ARRIVED_NS.get()
+    if (getattr(span, "end_time", None) or arrived) < arrived:  # left by an earlier HTTP request
+        return _Current()
+    is_servers = arrived > 0 and getattr(span, "kind", None) is trace.SpanKind.SERVER
+    return _Current(span.get_span_context(), is_servers)
 
 
 def _outer(request: _Request) -> Context:
-    fallback = trace.set_span_in_context(trace.NonRecordingSpan(request.current), Context())
+    """A server's instrumentation has already made its own span a child of `traceparent`."""
+    current, is_servers = request.current
+    inside = trace.set_span_in_context(trace.NonRecordingSpan(current), Context())
     names, options = ("traceparent", "tracestate"), request.options
     carrier = {name: value for name in names if isinstance(value := options.get(name), str)}
-    return TraceContextTextMapPropagator().extract(carrier, fallback)
-
-
-def _set_error(span: trace.Span, error: str | None) -> None:
-    if error is not None:
-        kind, _, message = error.partition(": ")
-        span.set_attribute("error.type", kind)
-        span.set_status(trace.StatusCode.ERROR, encodable(message))
+    named = TraceContextTextMapPropagator().extract(carrier, inside)
+    is_same_trace = trace.get_current_span(named).get_span_context().trace_id == current.trace_id
+    return inside if is_servers or (is_same_trace and not current.is_remote) else named
 
 
 def _end_open(request: _Request) -> None:

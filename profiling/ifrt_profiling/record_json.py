@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ifrt_profiling.feed import COMPILE_KINDS, OUTCOMES, Compile, Event, RequestEnd
+from ifrt_profiling.feed import COMPILE_KINDS, OUTCOMES, Compile, RequestEnd
+from ifrt_profiling.file_marks import FileMark, Stored
 from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError, Op
 
 VERSION = 2
@@ -21,7 +22,7 @@ _DEFAULTS = {
     "process_index": 0,
     "first_run": False,
 }
-_KINDS: dict[str, Any] = {"request": RequestEnd, "compile": Compile}
+_KINDS: dict[str, Any] = {"request": RequestEnd, "compile": Compile, "file": FileMark}
 
 # What reading a value of the wrong form can raise.
 MALFORMED = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
@@ -99,18 +100,18 @@ def record_from_json(fields: Any) -> ExecutionRecord:
     )
 
 
-def event_to_json(event: Event) -> dict[str, Any]:
+def event_to_json(event: Stored) -> dict[str, Any]:
     """The inverse of `event_from_json`. All but records say which `event` they are."""
     if isinstance(event, ExecutionRecord):
         return record_to_json(event)
     usual = event._field_defaults
     fields = {n: v for n, v in event._asdict().items() if n not in usual or v != usual[n]}
-    if isinstance(event, Compile):
-        return {"event": "compile", **fields}
+    if not isinstance(event, RequestEnd):
+        return {"event": "compile" if isinstance(event, Compile) else "file", **fields}
     return {"event": "request", **fields, "custom_options": _encoded(event.custom_options)}
 
 
-def event_from_json(fields: Any) -> Event:
+def event_from_json(fields: Any) -> Stored:
     """An event, checked. Raises one of `MALFORMED` for anything else."""
     if "event" not in fields:
         return record_from_json(fields)
@@ -119,7 +120,7 @@ def event_from_json(fields: Any) -> Event:
     for name, value in given.items():
         if name == "custom_options":
             given[name] = CustomOptions(_decoded(value))
-        elif name in ("executable", "error", "kind", "outcome", "cause"):
+        elif name in ("executable", "error", "kind", "outcome", "cause", "name"):
             _typed("" if value is None and name == "error" else value, str)
         elif name.startswith("is_"):
             _typed(value, bool)
@@ -128,7 +129,7 @@ def event_from_json(fields: Any) -> Event:
             checked_time(0 if value is None and may_be_none else value)
     if given.get("outcome", "ok") not in OUTCOMES or given.get("kind", "load") not in COMPILE_KINDS:
         raise ValueError("an unknown outcome or kind")
-    event: Event = kind(**given)
+    event: Stored = kind(**given)
     return event
 
 

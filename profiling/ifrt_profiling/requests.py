@@ -4,6 +4,7 @@ import abc
 
 import numpy as np
 
+from ifrt_profiling import file_marks
 from ifrt_profiling.books import UNFINISHED, Books, RequestSummary
 from ifrt_profiling.explanation import Explanation, explain
 from ifrt_profiling.labels import Labels
@@ -44,7 +45,8 @@ def books_of(source: Requests) -> Books:
 def latest_with(books: Books, key: OptionValue | None) -> int:
     """The latest request with this key. One that has ended comes before one that has not."""
     if not len(found := books.with_key(key)):
-        raise NotFoundError(f"no request has the key {key!r}")
+        absence = f"no request has the key {key!r}"
+        raise NotFoundError(". ".join([absence, *file_marks.remarks(books.gaps)]))
     ended = found[books.state[found] != UNFINISHED]
     return int((ended if len(ended) else found)[-1])
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from ifrt_profiling import record_json, timeline
 from ifrt_profiling.entries import Entry, Recording
-from ifrt_profiling.feed import Event
+from ifrt_profiling.file_marks import Stored
 from ifrt_py.system import files
 
 MARK = "ifrt_trace"
 
 
-def write(trace: Recording, events: Sequence[Event], path: files.FilePath) -> None:
+def write(trace: Recording, events: Sequence[Stored], path: files.FilePath) -> None:
     """See `Trace.save`."""
     ours = to_json(trace, events)
     encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -28,7 +28,7 @@ def write(trace: Recording, events: Sequence[Event], path: files.FilePath) -> No
         file.write(b'\n],"metadata":' + encode({MARK: ours}).encode() + b"}\n")
 
 
-def from_json(ours: Any) -> tuple[list[Entry], int, dict[int, int], list[Event]]:
+def from_json(ours: Any) -> tuple[list[Entry], int, dict[int, int], list[Stored]]:
     """`made_of`'s arguments, from `metadata.ifrt_trace`. Raises one of `record_json.MALFORMED`."""
     record_json.check_version(ours["version"])
     executions = [tuple(map(record_json.op_from_json, ops)) for ops in ours["executions"]]
@@ -44,7 +44,7 @@ def from_json(ours: Any) -> tuple[list[Entry], int, dict[int, int], list[Event]]
     return entries, int(ours["dropped"]), errors, events
 
 
-def to_json(trace: Recording, events: Sequence[Event]) -> dict[str, Any]:
+def to_json(trace: Recording, events: Sequence[Stored]) -> dict[str, Any]:
     """The inverse of `from_json`. The members of a batch refer to one list of ops."""
     executions = {id(entry.ops): entry.ops for entry in trace.entries()}
     indices = {identity: index for index, identity in enumerate(executions)}

@@ -7,7 +7,7 @@ from ifrt_profiling import op_totals, trace_file
 from ifrt_profiling.books import Books
 from ifrt_profiling.columns import Columns
 from ifrt_profiling.entries import Entry, across_hosts, in_order
-from ifrt_profiling.feed import Event
+from ifrt_profiling.file_marks import Gaps, Stored, gaps_of
 from ifrt_profiling.op_totals import Comparison
 from ifrt_profiling.requests import Requests
 from ifrt_profiling.text import foreign_ops_text, identity
@@ -35,10 +35,15 @@ class Trace(Requests):
         self.clock_errors_ns = dict(clock_errors_ns or {})
         self._entries: list[Entry] | None = None
         self._by_key: dict[str, list[Entry]] = {}
-        self._events: Sequence[Event] = ()
+        self._events: Sequence[Stored] = ()
         self._known_books: Books | None = None
         if entries is not None:
             fill(self, entries)
+
+    @property
+    def gaps(self) -> Gaps:
+        """If it was loaded from ledgers, what their files say is missing from them."""
+        return gaps_of(self._events)
 
     def keys(self) -> list[OptionValue]:
         """The profiling keys, in the order of their first requests."""
@@ -124,19 +129,19 @@ def made_of(
     entries: Iterable[Entry],
     dropped: int,
     clock_errors_ns: Mapping[int, int] | None,
-    events: Iterable[Event],
+    events: Iterable[Stored],
 ) -> Trace:
     """A trace that also has the ends of requests and the compiles in `events`."""
     fill(trace := Trace(None, dropped, clock_errors_ns), entries, events)
     return trace
 
 
-def events_of(trace: Trace) -> Sequence[Event]:
+def events_of(trace: Trace) -> Sequence[Stored]:
     """All that it has besides records."""
     return trace._events
 
 
-def fill(trace: Trace, entries: Iterable[Entry], events: Iterable[Event] = ()) -> None:
+def fill(trace: Trace, entries: Iterable[Entry], events: Iterable[Stored] = ()) -> None:
     """Gives a trace that was made without entries its contents."""
     trace._events = list(events)
     trace._entries = in_order(entries)

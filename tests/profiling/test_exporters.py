@@ -211,7 +211,7 @@ def span_of(counters, error=None):
     provider = provider_to(memory := InMemorySpanExporter())
     with (
         reporting(counters, error) as (client, execute),
-        SpanExporter(client, ["tenant"], tracer_provider=provider) as exporter,
+        SpanExporter(client, ["tenant"], error_messages=True, tracer_provider=provider) as exporter,
     ):
         execute()
         exporter.flush()

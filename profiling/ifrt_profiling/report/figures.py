@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ifrt_profiling import file_marks
 from ifrt_profiling.books import OK, STATES, UNFINISHED, Books
 from ifrt_profiling.columns import NONE, Column, totals
 from ifrt_profiling.summary import percentiles
@@ -97,7 +98,7 @@ def remarks(books: Books) -> list[str]:
         found.append(foreign_ops_text(books.foreign_ops))
     if books.dropped:
         found.append(f"{books.dropped:,} lines, executions or ops were left out")
-    return found
+    return found + file_marks.remarks(books.gaps)
 
 
 def _figures(books: Books, value: Any, requests: Column, device: Column) -> Figures:

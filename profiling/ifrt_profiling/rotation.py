@@ -1,0 +1,62 @@
+"""Makes room for a new ledger file. It moves and deletes only that ledger's own older files."""
+
+import contextlib
+import itertools
+import os
+import re
+import stat
+from collections.abc import Callable
+from pathlib import Path
+
+from ifrt_profiling import ledger_lines, record_json
+from ifrt_profiling.file_marks import FileMark, Gaps, gaps_of
+
+_EVENT = re.compile(rb'\{"%b":\d+,(?:"event":"(\w+)")?' % ledger_lines.MARK.encode())
+_AFTER_OPTIONS = b'},"start_ns":'  # an option may have any field's name
+
+
+def rotate(target: Path, backups: int, note_removal: Callable[[Gaps, Gaps], None]) -> None:
+    """Renames `target` to `target.1`, and each older file to the next name that is not another's.
+
+    If that deletes the oldest, `note_removal` gets what was in it, and what its marks said.
+    """
+    numbered = (Path(f"{target}.{number}") for number in itertools.count(1))
+    usable = (name for name in numbered if not os.path.lexists(name) or _is_own(name, target))
+    names = [target]
+    # Up to the first gap, so that trying again after a failure pushes nothing more out.
+    while names[-1].exists() and len(names) <= backups:
+        names.append(next(usable))
+    if names[-1].exists():
+        contents = _contents(names[-1])
+        names[-1].unlink()
+        note_removal(*contents)
+    for newer, older in reversed(list(itertools.pairwise(names))):
+        newer.replace(older)
+
+
+def _is_own(path: Path, target: Path) -> bool:
+    """Whether it was once `target`. A ledger from before there were marks is taken to have been."""
+    status = path.lstat()
+    if stat.S_ISREG(status.st_mode) and status.st_uid == target.stat().st_uid:
+        with contextlib.suppress(OSError, record_json.NewerFormatError):
+            with path.open(errors="replace") as file:
+                lines, _ = ledger_lines.read_lines([file.readline(2**20)])
+            return any(not isinstance(e, FileMark) or e.name == target.name for e in lines)
+    return False
+
+
+def _contents(path: Path) -> tuple[Gaps, Gaps]:
+    """It parses only the marks, as parsing every line would hold up the ledger for a second."""
+    records, requests, marks = 0, 0, []
+    with path.open("rb") as file:
+        for line in file:
+            if (start := _EVENT.match(line)) is None:
+                continue
+            if start[1] is None:
+                records += 1
+                requests += b'"request_id":' not in line.rpartition(_AFTER_OPTIONS)[2]
+            elif start[1] == b"request":
+                requests += b'"is_revision":' not in line.rpartition(_AFTER_OPTIONS)[2]
+            elif start[1] == b"file":
+                marks.append(line.decode(errors="replace"))
+    return Gaps(records, requests), gaps_of(ledger_lines.read_lines(marks)[0])
