@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 import ifrt_py as ifrt
-from ifrt_py.cli import array_files, parameters
+from ifrt_py.cli import array_files, parameters, trust
 from ifrt_py.cli.display import Progress, echo_json, json_option
 from ifrt_py.core.array import HostArray
 
@@ -33,6 +33,7 @@ from ifrt_py.core.array import HostArray
     help="The relative and absolute difference to allow in floats. By default, 1e-4 in float32.",
 )
 @click.option("--every-op", is_flag=True, help="Compare the ops even if the outputs agree.")
+@trust.option
 @json_option
 @click.pass_context
 def command(
@@ -43,6 +44,7 @@ def command(
     seed: int,
     tolerance: float | None,
     every_op: bool,
+    is_trusted: bool,
     as_json: bool,
 ) -> None:
     """Name the first op on which two backends differ.
@@ -57,6 +59,8 @@ def command(
         raise click.UsageError(f"--backend names two backends, got {len(backends)}")
     names = (*backends, "reference")[:2]
     program = parameters.load_program(path, arrays := array_files.read(input_paths))
+    if not is_trusted:
+        trust.check(program, path)
     if program.format != "stablehlo":
         raise ifrt.UnimplementedError(
             f"{program.name} is ONNX, and compare takes only StableHLO; use ifrt run instead"

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 import ifrt_py as ifrt
-from ifrt_py.cli import array_files, parameters
+from ifrt_py.cli import array_files, parameters, trust
 from ifrt_py.cli.display import Progress, echo_json, json_option
 from ifrt_py.core.errors import not_found
 from ifrt_py.program import archive
@@ -25,6 +25,7 @@ from ifrt_py.program import archive
     type=click.Path(dir_okay=False, path_type=Path),
     help="By default, PROGRAM with the ending .BACKEND.ifrt.",
 )
+@trust.option
 @json_option
 def command(
     path: Path,
@@ -32,6 +33,7 @@ def command(
     backend: str | None,
     pairs: Sequence[str],
     output: Path | None,
+    is_trusted: bool,
     as_json: bool,
 ) -> None:
     """Compile a program, and save it for a fast start with client.load.
@@ -43,6 +45,8 @@ def command(
       ifrt compile model.mlir -b cpu -o model.ifrt
     """
     program = parameters.load_program(path, array_files.read(input_paths))
+    if not is_trusted:
+        trust.check(program, path)
     backend = parameters.backend_name(backend, program)
     output = output or path.with_suffix(f".{backend}.ifrt")
     # A saved executable may be compiled again in place: the new file holds its program too.

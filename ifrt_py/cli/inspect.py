@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from ifrt_py import ArraySpec, Program
-from ifrt_py.cli import array_files, parameters
-from ifrt_py.cli.display import echo_json, echo_table, json_option
+from ifrt_py.cli import array_files, parameters, trust
+from ifrt_py.cli.display import echo_json, echo_notes, echo_table, json_option
 from ifrt_py.program.contents import IncompleteError
 from ifrt_py.program.onnx import model as onnx_model
 
@@ -18,14 +18,18 @@ from ifrt_py.program.onnx import model as onnx_model
 @parameters.program_argument
 @parameters.input_option
 @click.option("--text", is_flag=True, help="Print the program itself.")
+@click.option("--platform", metavar="NAME", help="Show the program that this platform would run.")
 @json_option
-def command(path: Path, input_paths: Sequence[Path], text: bool, as_json: bool) -> None:
+def command(
+    path: Path, input_paths: Sequence[Path], text: bool, platform: str | None, as_json: bool
+) -> None:
     """Show a program's inputs, outputs and ops.
 
     PROGRAM is StableHLO, HLO, a jax.export, ONNX, or a saved program or executable.
     """
     try:
         program = parameters.load_program(path, array_files.read(input_paths))
+        program = program if platform is None else program.for_platform(platform.lower())
         facts = _facts(program)
         is_onnx = program.format == "onnx"
         module = (program.text if text else None) if is_onnx else program.module()
@@ -33,6 +37,10 @@ def command(path: Path, input_paths: Sequence[Path], text: bool, as_json: bool) 
     except IncompleteError as error:
         facts, module = _facts_of_incomplete(error), error.module
         facts["ops"] = _op_counts(module)
+    facts["native_code"], facts["other_platforms"] = trust.other_sections(path)
+    if platform is None:
+        others = facts["other_platforms"]
+        echo_notes(f"{name} runs another program; see --platform {name}" for name in others)
     if as_json:
         echo_json(facts | ({"text": str(module)} if text else {}))
     elif text:
@@ -94,6 +102,7 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
             donated = " (donated)" * (role == "input" and index in facts["donated_inputs"])
             rows.append((f"{role} {index}", f"{spec['dtype']}[{sizes}]{donated} {spec['path']}"))
     rows += [("custom call", target) for target in facts["custom_calls"]]
+    rows += [("native code", "not shown, and run only with --trust")] * facts["native_code"]
     return [*rows, *facts["ops"].items()]
 
 

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 import ifrt_py as ifrt
-from ifrt_py.cli import array_files, parameters
+from ifrt_py.cli import array_files, parameters, trust
 from ifrt_py.cli.display import Progress, echo_json, json_option
 from ifrt_py.core import arguments
 from ifrt_py.core.array import HostArray, type_text
@@ -37,6 +37,7 @@ _MOST_VALUES_IN_JSON = 10_000
     type=click.Path(dir_okay=False, path_type=Path),
     help="Save the outputs in this .npz file, as out0, out1 and so on, or the one in a .npy file.",
 )
+@trust.option
 @json_option
 def command(
     path: Path,
@@ -44,17 +45,21 @@ def command(
     backend: str | None,
     pairs: Sequence[str],
     output: Path | None,
+    is_trusted: bool,
     as_json: bool,
 ) -> None:
     """Run a program once, and show its outputs and times.
 
-    PROGRAM is StableHLO, HLO, a jax.export, ONNX, or a saved program or executable.
+    PROGRAM is StableHLO, HLO, a jax.export, ONNX, or a saved program or executable. A saved
+    executable's program is compiled again, unless you add --trust.
 
     \b
     Example:
       ifrt run model.mlir -i x.npy -b reference --option tenant=acme -o out.npz
     """
     program = parameters.load_program(path, arrays := array_files.read(input_paths))
+    if not is_trusted:
+        trust.check(program, path)
     inputs = array_files.as_inputs(program, arrays)
     if output is not None:
         parameters.check_output(output, path, *input_paths)
@@ -64,7 +69,8 @@ def command(
 
     records: list[ifrt.ExecutionRecord] = []
     with ifrt.get_client(backend) as client, Progress(f"compiling for {backend}") as progress:
-        executable = client.load(path) if archive.is_archive(path) else client.compile(program)
+        takes_its_code = is_trusted and archive.is_archive(path)
+        executable = client.load(path) if takes_its_code else client.compile(program)
         client.observe(records.extend)
         progress.doing = f"running on {backend}"
         outputs = list(map(arguments.to_host, executable.execute(inputs, options).wait()))

@@ -15,6 +15,8 @@ from ifrt_py.system.files import FilePath
 
 MAGIC = b"\x89IFRT\r\n\x1a"
 VERSION = 2
+VARIANT = "program for "
+"""Begins the name of a section that has the program for one platform."""
 _PREFIX = struct.Struct("<8sI32sQ")  # magic, version, SHA-256, length of the header
 
 

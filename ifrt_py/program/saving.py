@@ -13,12 +13,10 @@ from ifrt_py.core.errors import (
     UnimplementedError,
 )
 from ifrt_py.program import archive, signature, stablehlo
-from ifrt_py.program.archive import Archive
+from ifrt_py.program.archive import VARIANT, Archive
 from ifrt_py.program.contents import Contents, host_callbacks
 from ifrt_py.program.structure import Structure
 from ifrt_py.system.files import FilePath
-
-_VARIANT = "program for "
 
 
 @attrs.frozen
@@ -73,7 +71,7 @@ def to_archive(program: Contents) -> Archive:
         "platforms": program.trace and program.trace.only,
     }
     variants = program.trace.variants(program) if program.trace else {}
-    modules = {"program": program.bytecode} | {_VARIANT + p: code for p, code in variants.items()}
+    modules = {"program": program.bytecode} | {VARIANT + p: code for p, code in variants.items()}
     sections = {name: stablehlo.to_portable(bytecode) for name, bytecode in modules.items()}
     return Archive({"program": description}, sections)
 
@@ -103,9 +101,9 @@ def from_archive(stored: Archive, path: FilePath, section: str = "program") -> C
 def _lowerings(stored: Archive, path: FilePath, plain: Contents) -> _Lowerings:
     only = stored.header["program"].get("platforms")
     modules = {
-        name.removeprefix(_VARIANT): _described(module, path).bytecode
+        name.removeprefix(VARIANT): _described(module, path).bytecode
         for name, module in stored.sections.items()
-        if name.startswith(_VARIANT)
+        if name.startswith(VARIANT)
     }
     return _Lowerings(tuple(map(str, only)) if only else None, {**modules, "": plain.bytecode})
 

@@ -1,0 +1,50 @@
+"""What a file holds besides the program that `ifrt inspect` shows. None of it acts by default."""
+
+import json
+import re
+from pathlib import Path
+
+import click
+
+from ifrt_py import FailedPreconditionError, Program
+from ifrt_py.program import archive
+
+option = click.option(
+    "--trust",
+    "is_trusted",
+    is_flag=True,
+    help="Let the file bring native code, and compiler options that read or write other files. "
+    "Such a file can do anything that you can.",
+)
+
+_OWN_OPTIONS = "ifrt.xla_options"
+# XLA's options that name a file or a folder, some of which hold code, and those passed on to LLVM.
+_REACHES_OUT = re.compile(r"\bxla_(?:\w+_)?(?:dump|file|dir|path|from|extra_options)(?:_\w+)?\b")
+
+
+def check(program: Program, path: Path) -> None:
+    """Refuses a program whose own compiler options would have XLA use other files."""
+    if names := list(filter(_REACHES_OUT.fullmatch, _own_options(program))):
+        raise FailedPreconditionError(
+            f"{path} sets the compiler option {names[0]}, which reads or writes other files; "
+            "if you trust the file, add --trust"
+        )
+
+
+def other_sections(path: Path) -> tuple[bool, list[str]]:
+    """Whether the file has native code, and the platforms for which it has another program."""
+    names = (
+        archive.Archive.read(path).sections if path.is_file() and archive.is_archive(path) else ()
+    )
+    prefix = archive.VARIANT
+    return "native" in names, [n.removeprefix(prefix) for n in names if n.startswith(prefix)]
+
+
+def _own_options(program: Program) -> list[str]:
+    """The names of the `compiler_options` of the jitted function that it was made from."""
+    if program.format != "stablehlo" or _OWN_OPTIONS.encode() not in program.bytecode:
+        return []
+    marks = program.module().operation.attributes
+    with archive.malformed_as_damaged(program.name):
+        given = json.loads(marks[_OWN_OPTIONS].value) if _OWN_OPTIONS in marks else {}
+        return list(map(str, dict(given)))
