@@ -22,6 +22,7 @@ MAX_VARIANTS = 64
 
 _lock = threading.RLock()
 _active: "_Patches | None" = None
+_is_for_good = False
 
 
 def instrument(client: Client | None = None) -> "Instrumentation":
@@ -31,7 +32,6 @@ def instrument(client: Client | None = None) -> "Instrumentation":
     by default the shared one, which is not made before JAX first runs something. It lasts until
     the result's `close`, or for a `with` block. If it is called again, the last to close ends it.
     """
-    global _active
     if client is not None or os.environ.get("IFRT_BACKEND"):
         chosen = client or default_client()
         backend = adoption.backend_of(chosen) if isinstance(chosen, Client) else None
@@ -41,15 +41,42 @@ def instrument(client: Client | None = None) -> "Instrumentation":
                 "for another backend, use ifrt.jit(fn, client=client)"
             )
     with _lock:
-        if _active is None:
-            jax_internals.check()
-            _active = _Patches(Target(client, is_instrument=True))
+        if _active is None or not _active.users:
+            _patch_for(client)
         elif not _is_same(_active.target.client, client):
             raise FailedPreconditionError(
                 "JAX is already instrumented for another client; close that first"
             )
+        assert _active is not None
         _active.users.add(handle := Instrumentation())
         return handle
+
+
+def instrument_for_good() -> None:
+    """For `ifrt record`: the default client takes JAX's work whenever `instrument` names no other.
+
+    It makes no client, as that would start JAX before the program has set it up.
+    """
+    global _is_for_good
+    with _lock:
+        if _active is None:
+            _patch_for(None)
+        _is_for_good = True
+
+
+def _patch_for(client: Client | None) -> None:
+    global _active
+    if _active is None or _active.target.client is not client:
+        jax_internals.check()
+        _unpatch()
+        _active = _Patches(Target(client, is_instrument=True))
+
+
+def _unpatch() -> None:
+    global _active
+    if _active is not None:
+        _active.undo()
+        _active = None
 
 
 def _is_same(first: Client | None, second: Client | None) -> bool:
@@ -61,13 +88,13 @@ class Instrumentation:
 
     def close(self) -> None:
         """Gives back plain JAX. Executions in flight still get their records."""
-        global _active
         with _lock:
             if _active is not None and self in _active.users:
                 _active.users.remove(self)
-                if not _active.users:
-                    _active.undo()
-                    _active = None
+                if not _active.users and _is_for_good:
+                    _patch_for(None)
+                elif not _active.users:
+                    _unpatch()
 
     def __enter__(self) -> Self:
         return self

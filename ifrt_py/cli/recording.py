@@ -1,63 +1,83 @@
 """The part of `ifrt record` that runs inside the program, once that has imported JAX or us."""
 
+import contextlib
 import itertools
-import logging
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from ifrt_profiling import Ledger
+from ifrt_profiling.ledger_file import LedgerFile
+from ifrt_profiling.ledger_writer import LedgerWriter
 from ifrt_py import Client, Error
+from ifrt_py.cli import last_calls
 from ifrt_py.client import ON_NEW_CLIENT
+from ifrt_py.system import threads
 from ifrt_py.system.once import once
 
 LEDGER, FIRST = "IFRT_RECORD", "IFRT_RECORD_FIRST"
 """The variables that name the file, and the id of the program's first Python process."""
 
-_SAVE_SECONDS = 2.0
-
-_ledgers = weakref.WeakKeyDictionary[Ledger, int]()  # and the process of each
-_counts: dict[int, "itertools.count[int]"] = {}  # of clients, by process
+PATIENCE_SECONDS = 2.0
 
 
-def start(on_new_client: Callable[[Client], object]) -> None:
+class Run(Protocol):
+    """What startup/_ifrt_record.py knows of the process."""
+
+    ledger: str
+
+    @property
+    def is_first(self) -> bool: ...
+
+    def say(self, text: str) -> None: ...
+
+    def say_how_to_report(self) -> None: ...
+
+
+def start(run: Run) -> None:
     """Gives each client a ledger, and has the default one take all that JAX executes."""
-    if _keep_ledger not in ON_NEW_CLIENT:
-        ON_NEW_CLIENT.extend([_keep_ledger, on_new_client])
+    if not any(isinstance(hook, _Recording) for hook in ON_NEW_CLIENT):
+        ON_NEW_CLIENT.append(_Recording(run))
     if "jax" in sys.modules:
         _instrument()
 
 
-def save() -> None:
-    """For a process that is about to end with no exit handlers, and may hold any lock."""
-
-    def write() -> None:
-        for ledger, process in list(_ledgers.items()):
-            if process == os.getpid() and ledger._writer:
-                ledger._writer.prepare_to_end()
-
-    (writing := threading.Thread(target=write, name="ifrt-save", daemon=True)).start()
-    writing.join(_SAVE_SECONDS)
-
-
 @once
-def _instrument() -> Any:
-    return import_module("ifrt_xla").instrument()
+def _instrument() -> None:
+    import_module("ifrt_xla.instrumentation").instrument_for_good()
 
 
-def _keep_ledger(client: Client) -> None:
-    path, process = Path(os.environ[LEDGER]), os.getpid()
-    count = next(_counts.setdefault(process, itertools.count(1)))
-    if count > 1 or os.environ[FIRST] != str(process):
-        path = path.with_stem(f"{path.stem}.{process}" + f"-{count}" * (count > 1))
-    try:
-        _ledgers[Ledger(client, capacity=1, path=path)] = process
-    except Error as error:
-        logging.getLogger("ifrt_py").error("not recording %r: %s", client, error)
-    if count == 1 and (util := sys.modules.get("multiprocessing.util")) is not None:
-        util.Finalize(None, save, exitpriority=0)  # a forked worker ends with `os._exit`
+class _Recording:
+    """The ledgers of this process. It is called with each new client."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._writers = weakref.WeakKeyDictionary[LedgerWriter, int]()  # and the process of each
+        threads.stop_listing()
+        last_calls.before_ending(self._end)
+        last_calls.before_becoming_another_program(lambda: self._each(LedgerWriter.prepare_to_end))
+
+    def __call__(self, client: Client) -> None:
+        path, process = Path(self._run.ledger), os.getpid()
+        numbers = itertools.chain([process], (f"{process}-{n}" for n in itertools.count(2)))
+        spares = (path.with_stem(f"{path.stem}.{number}") for number in numbers)
+        try:
+            file = LedgerFile(path if self._run.is_first else next(spares), spare_paths=spares)
+            self._writers[LedgerWriter(client, file)] = process
+        except (Error, RuntimeError) as error:  # the latter if there can be no more threads
+            self._run.say(f"not recording process {process}: {error}")
+        last_calls.before_answering_its_parent(lambda: self._each(LedgerWriter.catch_up))
+
+    def _end(self) -> None:
+        self._each(LedgerWriter.prepare_to_end)
+        self._run.say_how_to_report()
+
+    def _each(self, write: Callable[[LedgerWriter], object]) -> None:
+        """On another thread and for a limited time, as this one may hold any lock."""
+        own = [writer for writer, process in list(self._writers.items()) if process == os.getpid()]
+        if own:
+            with contextlib.suppress(RuntimeError):
+                threads.OwnThread(lambda: list(map(write, own)), "ifrt-save").join(PATIENCE_SECONDS)

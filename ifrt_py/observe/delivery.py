@@ -15,6 +15,7 @@ from ifrt_py.execution.client_state import ClientState, LaunchHook
 from ifrt_py.execution.member import next_id
 from ifrt_py.execution.request_state import RequestState
 from ifrt_py.observe.subscription import Subscription
+from ifrt_py.system.threads import OwnThread
 
 Observer: TypeAlias = Callable[[Sequence[ExecutionRecord]], object]
 Unlaunched: TypeAlias = tuple[contextvars.Context, int, CustomOptions, RequestState]
@@ -53,8 +54,7 @@ class Delivery(Subscription):
         self._on_close: Callable[[], object] = lambda: None
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._thread = threading.Thread(target=self._serve, name="ifrt-observe", daemon=True)
-        self._thread.start()
+        self._thread = OwnThread(self._serve, "ifrt-observe")
 
     def when_idle(self, seconds: float, call: Callable[[], object]) -> None:
         """Has the observer's thread make `call` whenever it has had nothing for so long."""
@@ -73,7 +73,7 @@ class Delivery(Subscription):
             raise DeadlineExceededError(f"{self!r} did not take its records within {timeout} s")
 
     def close(self) -> None:
-        if self.is_closed or not self._thread.is_alive():  # in a forked child, it is not
+        if self.is_closed or not self._thread.is_alive():
             return
         self._detach(self)
         delivered, has_all = -1, False
@@ -85,7 +85,7 @@ class Delivery(Subscription):
             self.count_dropped(sum(sum(map(counts_as_loss, each)) for each, _ in self._batches))
             self._batches.clear()
             self._changed.notify_all()
-        if has_all and threading.current_thread() is not self._thread:
+        if has_all and not self._thread.is_current():
             self._thread.join(CLOSE_SECONDS)
 
     def offer(self, events: Sequence[Event], unlaunched: Sequence[Unlaunched] = ()) -> None:
@@ -116,7 +116,7 @@ class Delivery(Subscription):
         return f"<Subscription of {name}: {self.errors} errors, {self.dropped} dropped>"
 
     def _wait_for_observer(self, timeout: float | None) -> bool:
-        if threading.current_thread() is self._thread:
+        if self._thread.is_current():
             return True
         with self._lock:
             goal = self._offered

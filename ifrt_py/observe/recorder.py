@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import operator
+import os
 import queue
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -20,6 +20,8 @@ from ifrt_py.observe import accounting
 from ifrt_py.observe.delivery import Delivery
 from ifrt_py.observe.endings import Ending, Endings
 from ifrt_py.system.latch import Latch
+from ifrt_py.system.once import once
+from ifrt_py.system.threads import OwnThread
 
 MAX_PENDING = 262_144
 PERIOD_SECONDS = 0.02
@@ -66,8 +68,8 @@ class Recorder:
         self._asked: queue.SimpleQueue[_Question] = queue.SimpleQueue()
         self._stopped = False
         self.plain_records = accounting.plain_records(self._ready, MAX_PENDING)
-        self._thread = threading.Thread(target=self._serve, name="ifrt-record", daemon=True)
-        self._thread.start()
+        self._thread = OwnThread(self._serve, "ifrt-record")
+        _watch_forks()
 
     @staticmethod
     def subscribe(
@@ -139,7 +141,7 @@ class Recorder:
 
     def _ask(self, question: _Question) -> None:
         self._asked.put(question)
-        if not self._stopped and threading.current_thread() is not self._thread:
+        if not self._stopped and not self._thread.is_current():
             question.wait()
 
     def _unsubscribe(self, delivery: Delivery) -> None:
@@ -244,6 +246,12 @@ class Recorder:
             with contextlib.suppress(Exception):  # it is logged when it ends
                 yield from accounting.records_so_far(execution, offset)
         yield from (self._endings.event(ending, offset) for ending in self._endings.undecided())
+
+
+@once
+def _watch_forks() -> None:
+    """A child has no recorder's thread, so the ends of its requests would only pile up."""
+    os.register_at_fork(after_in_child=OBSERVED.clear)
 
 
 def _drain(items: list[_Item]) -> list[_Item]:

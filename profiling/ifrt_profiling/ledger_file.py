@@ -159,6 +159,15 @@ class LedgerFile:
         return True
 
 
+def check(path: Path) -> None:
+    """Raises what a `LedgerFile` that gives way would, and leaves no new file behind."""
+    with files.explained(path, "write"), contextlib.suppress(BlockingIOError):
+        is_new, file = not os.path.lexists(path), _HeldFile(path)
+        if is_new and file.is_new:
+            path.unlink()
+        file.close()
+
+
 class _HeldFile:
     """An open ledger file, for its owner alone. Raises `BlockingIOError` if another has it.
 

@@ -42,13 +42,16 @@ class LedgerWriter:
     def close(self) -> None:
         self._feed.close()
 
-    def prepare_to_end(self) -> None:
-        """Writes what has ended, with no wait for the device, and says that the file is whole.
-
-        If the process goes on after all, so does the file.
-        """
+    def catch_up(self) -> None:
+        """Writes what has ended, with no wait for the device."""
         self._feed.settle()
-        self._close_file()
+        self._release()
+
+    def prepare_to_end(self) -> None:
+        """The same, and closes the file unless work is in flight. A later record opens it again."""
+        self.catch_up()
+        if not self._feed.catch_up():
+            self._close_file()
 
     def _take(self, events: Sequence[Event]) -> None:
         self._merger(events)

@@ -1,6 +1,5 @@
 """`ifrt record`, on programs that know nothing of it."""
 
-import contextlib
 import os
 import re
 import shlex
@@ -9,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import urllib.request
+import venv
 from pathlib import Path
 
 import pytest
@@ -135,30 +135,81 @@ def test_a_mistake_gets_one_line(record, args, status, message):
     assert (process.returncode, message in line) == (status, True)
 
 
-def test_sigterm_does_not_wait_for_a_long_execution(record):
+def test_sigterm_ends_a_long_execution_and_the_file_says_so(record, tmp_path):
     code = """
-        import jax, work
+        import jax, os, work
         work.work(3)
         endless = lambda x: jax.lax.while_loop(lambda v: v[0, 0] > 0, lambda v: v @ x, x @ x)
-        compiled = jax.jit(endless).lower(x := work.np.eye(64, dtype="f4")).compile()
-        print("running", flush=True)
-        work.np.asarray(compiled(x))
+        jax.jit(endless)(work.np.eye(64, dtype="f4"))
+        os.kill(os.getpid(), 15)
     """
     process = record(code, sys.executable, "app.py")
-    assert process.stdout.readline() == "running\n"
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(0.5)
-    process.terminate()
     errors = process.communicate(timeout=60)[1]
     assert (process.returncode, reported(errors)) == (-signal.SIGTERM, [3])
+    assert ifrt_profiling.load(tmp_path / "ledger.jsonl").gaps.unclosed == 1
 
 
-def test_a_handler_that_calls_the_previous_one_still_drains(record):
+WITHOUT_JAX = """
+    import sys, ifrt_py as ifrt, numpy as np, onnx.parser
+    text = '<ir_version: 8, opset_import: ["" : 17]> f (float[1] x) => (float[1] y) { y = Neg(x) }'
+    program = ifrt.Program.from_onnx(onnx.parser.parse_model(text))
+    exe = (client := ifrt.get_client("onnxruntime")).compile(program)
+
+    def work(count):
+        [exe(np.ones(1, np.float32)).block_until_ready() for _ in range(count)]
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["-I"]])
+def test_a_launchers_own_start_up_hook_runs_and_hides_nothing(record, tmp_path, options):
+    (tmp_path / "hook").mkdir()
+    (tmp_path / "hook/sitecustomize.py").write_text("print('its own')")
+    launcher = (
+        "import os, sys; os.environ['PYTHONPATH'] = 'hook'; os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    program = [sys.executable, *options, "app.py"]
+    process = record(WITHOUT_JAX + "\n    work(2)", sys.executable, "-c", launcher, *program)
+    output, errors = process.communicate(timeout=120)
+    assert (output, reported(errors), errors.count("\n")) == ("its own\n" * (not options), [2], 1)
+
+
+def test_two_commands_in_one_folder_are_both_recorded(record, tmp_path):
+    code = WITHOUT_JAX + "\n    work(int(sys.argv[1])), print(flush=True), input()"
+    processes = []
+    for count in "12":
+        processes.append(record(code, sys.executable, "app.py", count))
+        processes[-1].stdout.readline()
+    errors = [process.communicate("\n", timeout=120)[1] for process in processes]
+    assert reported(errors[1])[-1] == 2
+    files = tmp_path / "ledger.jsonl", tmp_path / f"ledger.{processes[1].pid}.jsonl"
+    assert [len(ifrt_profiling.load(file).records()) for file in files] == [1, 2]
+
+
+def test_the_programs_own_ledger_gets_the_file_that_it_asks_for(record):
     code = """
-        import os, signal
-        before = signal.signal(signal.SIGTERM, lambda *args: callable(before) and before(*args))
-        os.kill(os.getpid(), signal.SIGTERM)
-        print("drained")
+    import ifrt_profiling
+    with ifrt_profiling.Ledger(client, path="ledger.jsonl"):
+        work(2)
+    work(1)
     """
-    process = record(code, sys.executable, "app.py")
-    assert (process.communicate(timeout=60)[0], process.returncode) == ("drained\n", 0)
+    process = record(WITHOUT_JAX + code, sys.executable, "app.py")
+    errors = process.communicate(timeout=120)[1]
+    assert (process.returncode, reported(errors)) == (0, [2, 3])
+
+
+def test_a_python_that_lacks_the_hook_is_named_and_runs(record, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    process = record("print('ran')", tmp_path / "bare/bin/python", "app.py")
+    output, errors = process.communicate(timeout=120)
+    assert (output, "bare/bin/python itself is not recorded" in errors) == ("ran\n", True)
+
+
+def test_jax_starts_when_the_program_starts_it(record):
+    code = """
+        import jax, work
+        jax.config.update("jax_num_cpu_devices", 3)
+        work.work(1), print(jax.device_count())
+    """
+    process = record(code, sys.executable, "app.py", env={**os.environ, "IFRT_BACKEND": "cpu"})
+    output, errors = process.communicate(timeout=120)
+    assert (output, reported(errors)) == ("3\n", [1])

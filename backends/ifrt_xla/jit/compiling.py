@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import math
+import os
 import re
 import threading
 import time
@@ -24,12 +25,20 @@ _PLACEMENT = re.compile(r'memory_kind = "(?!device")|layout_mode = "(auto|\{\d+,
 
 
 class Codes:
-    """One client's. Code with probes stays out of JAX's caches, from which it could be saved."""
+    """One client's. Code with probes stays out of JAX's caches, from which it could be saved.
 
-    def __init__(self) -> None:
+    `inherited` gives the executable that a computation had in the parent process, or None.
+    """
+
+    def __init__(self, inherited: Callable[[Any], Any]) -> None:
+        self._inherited, self._process = inherited, os.getpid()
         self._own = weakref.WeakKeyDictionary[Any, tuple[Any, Code]]()
         self._adopted = weakref.WeakKeyDictionary[Any, Code]()
         self._locks = weakref.WeakKeyDictionary[Any, threading.RLock]()
+
+    def from_before_fork(self, computation: Any) -> Any:
+        found = self._own.get(computation) if self._process != os.getpid() else None
+        return found and found[0]
 
     def of_executor(self, client: adoption.ClientState, executor: Any) -> Code:
         """For what JAX has compiled itself. Its times are estimates."""
@@ -48,6 +57,9 @@ class Codes:
         """A `MeshExecutable` and its code. `note(kind, began)` hears of a compile or of a wait."""
         if (found := self._own.get(computation)) is not None:
             return found
+        if (executable := self._inherited(computation)) is not None:
+            code = self.of_executor(client, executable.unsafe_call)
+            return self._own.setdefault(computation, (executable, code))
         if takes_jaxs and (executable := jax_internals.compiled_by_jax(computation)) is not None:
             return executable, self.of_executor(client, executable.unsafe_call)
         began, kind = time.monotonic_ns(), "wait"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,9 @@ from ifrt_xla.jit.signatures import Signatures
 
 _codes = weakref.WeakKeyDictionary[Any, Codes]()  # by backend
 
+FOLLOWS_JAX = ContextVar("ifrt_follows_jax", default=False)
+"""Whether a client is being made only for what JAX runs anyway, in a forked child too."""
+
 
 @attrs.frozen
 class Target:
@@ -36,14 +40,30 @@ class Target:
 
     def open_client(self) -> adoption.ClientState | None:
         """None if calls are to be plain JAX's, as they are while the interpreter exits."""
+        token = FOLLOWS_JAX.set(self.is_instrument)
         try:
-            state = adoption.state_of(self.client or default_client())
-            state.check_open("ifrt.jit")
-        except Error:
-            if self.is_instrument or (self.client is None and adoption.is_exiting()):
-                return None
-            raise
+            client = self.client or default_client()
+        except Error as error:
+            if not self.is_instrument:
+                raise
+            _say_unrecorded(str(error))
+            return None
+        finally:
+            FOLLOWS_JAX.reset(token)
+        state = adoption.state_of(client)
+        if self.is_instrument and not hasattr(state.backend, "adopt"):
+            _say_unrecorded(f"the default client is of the backend {client.name!r}")
+            return None
+        is_exiting = self.client is None and adoption.is_exiting()
+        if state.refusal is not None and (self.is_instrument or is_exiting):
+            return None
+        state.check_open("ifrt.jit")
         return state
+
+
+@functools.lru_cache(16)
+def _say_unrecorded(reason: str) -> None:
+    logging.getLogger("ifrt_xla").warning("what JAX executes is not recorded: %s", reason)
 
 
 @attrs.define
@@ -171,7 +191,7 @@ def _python_dispatch() -> jax_internals.PythonDispatch:
 
 def _compiled(computation: Any) -> Any:
     if (call := _CALL.get()) is None or (client := call.client) is None:
-        return jax_internals.plain_compile(computation)
+        return _inherited(computation) or jax_internals.plain_compile(computation)
 
     def note(kind: Any, began: int) -> None:
         with adoption.explaining_compiles(call.explain()):
@@ -188,4 +208,11 @@ def _compiled(computation: Any) -> Any:
 
 
 def _codes_of(client: adoption.ClientState) -> Codes:
-    return _codes.get(client.backend) or _codes.setdefault(client.backend, Codes())
+    return _codes.get(client.backend) or _codes.setdefault(client.backend, Codes(_inherited))
+
+
+def _inherited(computation: Any) -> Any:
+    """What was compiled for it before a fork, if anything. A compile would hang in the child."""
+    return next(
+        filter(None, (c.from_before_fork(computation) for c in list(_codes.values()))), None
+    )
