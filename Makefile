@@ -1,6 +1,7 @@
 PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 TORCH ?= torch==2.13.0
+CLANG ?= clang++
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(wildcard ifrt_py/cpp/* backends/*/cpp/*.* backends/ifrt_xla/cpp/*/* backends/ifrt_xla/include/*/*)
@@ -8,13 +9,15 @@ RUNTIME_TESTS := $(addprefix tests/,backend core execution observe test_client.p
 CUDA_PACKAGES := $(addsuffix ==0.11.2,jax jax-cuda13-plugin jax-cuda13-pjrt) nvidia-cuda-nvcc nvidia-nvvm
 CUDA_PACKAGES += nanobind scikit-build-core pytest-timeout pytest-xdist
 TORCH_PACKAGES := $(TORCH) "transformers>=5" pytest-timeout
+CLANG_PACKAGES := flatbuffers psutil pytest-timeout
+CLANG_TESTS := $(RUNTIME_TESTS) tests/onnx_backend/test_calls.py $(addprefix tests/xla/,packing test_instrument.py test_options_inside.py)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # The tests start many interpreters, each of which would otherwise compile our source again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo serve chat test test-long test-pure test-iree lint bench
-.PHONY: test-install soak fuzz sanitize matrix test-transformers test-cuda gpu-check
+.PHONY: test-install soak fuzz sanitize test-clang matrix test-transformers test-cuda gpu-check
 .PHONY: onnx-demo test-torch bench-torch test-onnx-nodes
 
 help: ## List these commands
@@ -71,6 +74,17 @@ fuzz: $(VENV)/installed-dev ## Feed damaged input to each reader (ARGS="--second
 sanitize: ## Run the native code under AddressSanitizer and ThreadSanitizer
 	tools/sanitize address $(ARGS)
 	tools/sanitize thread $(ARGS)
+
+# Apart from the rest, which keep the extensions that the default compiler built.
+.venv-clang/installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv-clang
+	CXX=$(CLANG) .venv-clang/bin/python -m pip install --editable ".[onnx,testing]" $(CLANG_PACKAGES) $(INSTALL_ARGS)
+	@# An install goes on without the extensions if they fail to build.
+	.venv-clang/bin/python -c 'import ifrt_py._native, ifrt_xla._native, ifrt_onnxruntime._native'
+	@touch $@
+
+test-clang: .venv-clang/installed ## Build the extensions with clang, and run the tests that use them
+	.venv-clang/bin/python -m pytest -m "not slow and not model" $(or $(ARGS),$(CLANG_TESTS))
 
 matrix: ## Run the tests on each supported jax (needs python3.11 and NEWER_PYTHON)
 	$(MAKE) test VENV=.venv-jax0.10 PYTHON=python3.11 INSTALL_ARGS='"jax==0.10.2"'

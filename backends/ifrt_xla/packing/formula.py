@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
+from ifrt_xla.packing import simplified
 from ifrt_xla.packing.values import Read, has_type, maker, opcode, shape, splat, users
 
 MAX_STEPS = 64
@@ -143,6 +144,8 @@ def ending_in(value: Any, column: int, order: Mapping[Any, int]) -> Formula | No
 
 def _step(read: Read, column: int, columns: int) -> Step | None:
     name = opcode(operation := maker(read.value))
+    if simplified.is_marked(operation):
+        return None
     if name == "reduce":
         return _reduction(operation, read, column, columns)
     if name == "compare":

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 
 from ifrt_py import Program, backend
 from ifrt_xla import mlir, shardings
-from ifrt_xla.packing import attention, calls, products, rows
+from ifrt_xla.packing import attention, calls, products, rows, simplified
 from ifrt_xla.packing.flatten import flatten
 from ifrt_xla.packing.formula import Formula, ending_in
 from ifrt_xla.packing.panels import Panels
@@ -36,6 +36,7 @@ def packing(program: Program, bound: int) -> backend.Packing | None:
         }
         if not found:
             return None
+        simplified.mark(order)
         rewrite = _Rewrite(main, order, _shown_to_be_long(found, main))
         rewrite.run()
         inputs = rewrite.set_signature(bound)

@@ -57,6 +57,7 @@ def spoiled(array, seed):
     st.integers(0, 99),
 )
 @example(1, 7, 1601, 81, ACTIVATIONS[1], 0)  # deeper than one block
+@example(1, 5, 64, 1000, ACTIVATIONS[0], 0)  # rows that are not aligned for the widest vectors
 def test_a_product_with_what_follows_it(client, batch, rows, depth, columns, activation, seed):
     def layer(w, x, per_row, residual):
         return activation(x @ w[0] + w[1]) * per_row + residual
@@ -120,6 +121,65 @@ def test_any_graph_of_elementwise_ops_and_reductions(client, shape, steps, seed)
     batch, rows, columns = shape
     others = normal(1, 1, columns), normal(batch, rows, 1), spoiled(normal(batch, 1, columns), seed)
     checked(client, graph, weight(5, columns), spoiled(normal(batch, rows, 5), seed), *others)
+
+
+# Each is finite, or not, only because XLA simplifies it.
+SIMPLIFIED = {
+    "log of exp": lambda h, x: jnp.log(jnp.exp(h)),
+    "log of a root of exp": lambda h, x: jnp.log(jnp.sqrt(jnp.exp(h))),
+    "log behind a reshape": lambda h, x: jnp.log(jnp.exp(h).reshape(-1)),
+    "log behind what cancels": lambda h, x: jnp.log(-(-jnp.exp(h)) * 1 + 0),  # noqa: B002
+    "power of exp": lambda h, x: jnp.exp(h) ** (x / 1000),
+    "quotient of exps": lambda h, x: jnp.exp(h) / jnp.exp(x),
+    "product of exps": lambda h, x: jnp.exp(h) * jnp.exp(-x),
+    "three exps": lambda h, x: jnp.exp(h) * jnp.exp(h) / jnp.exp(x + x),
+    "exps before a softmax": lambda h, x: jax.nn.softmax(jnp.exp(h) / jnp.exp(x)),
+    "root of a square": lambda h, x: jnp.sqrt((h * 1e20) ** 2) + jnp.sqrt(jnp.square(h * 1e20)),
+    "two divisions": lambda h, x: (h * 1e30) / (x * 1e-20) / (x * 1e20),
+    "division by a quotient": lambda h, x: (h * 1e30) / ((x * 1e30) / (x * 1e-12)),
+    "constant factors": lambda h, x: h * 1e37 * 1e-37 + h * 1e37 / 1e37,
+    "a factor on each side": lambda h, x: (h * 1e37) * (x * 1e-37),
+    "factors of one shape": lambda h, x: h * (x[0, 0] * 1e35) * (x[0, 1] * 1e-35),
+    "constant terms": lambda h, x: h + 1e20 - 1e20,
+}
+
+
+@pytest.mark.parametrize("name", SIMPLIFIED)
+def test_what_xla_simplifies_overflows_only_where_it_does_unpacked(client, name):
+    w, x = np.eye(16, dtype="f4"), 100 + normal(2, 16)
+    assert checked(client, lambda w, x: SIMPLIFIED[name](x @ w, x), w, x).packed
+
+
+EXTREME_OPS = [
+    *(lambda a, b, f=f: f(a) for f in (jnp.exp, jnp.log, jnp.sqrt, jax.lax.rsqrt, jnp.square)),
+    *(jnp.multiply, jnp.divide, lambda a, b: -a, lambda a, b: 1 / a, lambda a, b: a**2.5),
+    *(lambda a, b, c=c: a * c for c in (1e25, 1e-25, 1)),
+    lambda a, b: a / 1e25,
+    lambda a, b: a * b[:, :1],
+]
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(EXTREME_OPS), *[st.integers(1, 3)] * 2), min_size=2, max_size=5
+    )
+)
+def test_any_formula_at_extreme_values_is_finite_where_it_is_unpacked(client, steps):
+    def formula(w, x, y):
+        values = [y, x @ w, (x + y) @ w]
+        for op, a, b in steps:
+            values.append(op(values[-a], values[-b]))
+        return values[-1]
+
+    w = np.eye(16, dtype="f4")
+    x, y = np.random.default_rng(0).choice(
+        np.float32([1e-30, 1e-12, 0.7, 110, 1e12, 1e30]), (2, 8, 16)
+    )
+    exe = client.compile(ifrt.Program.from_jax(formula, w, x, y))
+    plain, packed = (np.asarray(exe.bind(w, pack=pack)(x, y)) for pack in (False, True))
+    is_usual = (abs(plain) > 1e-30) & (abs(plain) < 1e37)
+    np.testing.assert_allclose(packed[is_usual], plain[is_usual], rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge", "max", "min"])

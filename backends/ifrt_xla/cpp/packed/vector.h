@@ -18,7 +18,6 @@ constexpr int kLanes = 4, kRegisters = 32;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -28,8 +27,14 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
 inline Floats Splat(float x) { return x - Floats{}; }  // adding would lose the sign of -0.0
-inline Floats Load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
-inline void Store(float* to, Floats x) { *reinterpret_cast<Unaligned*>(to) = x; }
+
+// Rows begin anywhere. Compilers make one unaligned move of each of these copies.
+inline Floats Load(const float* from) {
+  Floats x;
+  __builtin_memcpy(&x, from, sizeof x);
+  return x;
+}
+inline void Store(float* to, Floats x) { __builtin_memcpy(to, &x, sizeof x); }
 
 inline void Copy(const float* from, float* to, int64_t count) {
   if (count < kLanes) return void(__builtin_memcpy(to, from, 4 * count));
