@@ -22,7 +22,7 @@ from ifrt_xla.compiler import Compiler, own_options
 from ifrt_xla.executable import XlaExecutable
 from ifrt_xla.jit import dispatch
 from ifrt_xla.packing import rewrite
-from ifrt_xla.placement import Placement, describe, on_host
+from ifrt_xla.placement import Placement, checksum_of, describe, on_host
 from ifrt_xla.timing import platforms
 from ifrt_xla.tracing.tracer import XlaTracer
 
@@ -131,7 +131,10 @@ class XlaBackend(backend.Backend):
         if not self.owns(value) or not self._is_ours(value.sharding):
             return placement.put(on_host(value))  # type: ignore[no-any-return]
         if placement.holds(value) and value.sharding == placement.sharding and value.committed:
-            return jaxlib_api.copy_on_same_devices(value)  # type: ignore[no-any-return]
+            copy = jaxlib_api.copy_on_same_devices(value)
+            if (known := checksum_of(value)) is not None:
+                copy.ifrt_checksum = known
+            return copy  # type: ignore[no-any-return]
         with jax.enable_x64(True):
             moved = jax.device_put(value, placement.sharding, may_alias=False)
         return moved if placement.holds(moved) else placement.put(on_host(moved))  # type: ignore[no-any-return]

@@ -1,11 +1,10 @@
 """A program that XLA has compiled."""
 
-import contextlib
 import functools
 import logging
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,16 +13,11 @@ import numpy as np
 
 from ifrt_py import Array, ArraySpec
 from ifrt_py.backend import Executable, Launch, Shortcut
-from ifrt_xla import callbacks, jaxlib_api, native, run_id, shardings, shortcut
+from ifrt_xla import callbacks, jaxlib_api, native, order, run_id, shardings, shortcut
 from ifrt_xla.compiler import Code, Compiler
 from ifrt_xla.placement import Placement
 from ifrt_xla.timing import timer
 from ifrt_xla.tracing import hlo_text, tracer
-
-# The last of these surrounds each launch that other processes take part in.
-ORDER_CHECKS: list[
-    Callable[["XlaExecutable", Launch], contextlib.AbstractContextManager[None]]
-] = []
 
 
 class XlaExecutable(Executable):
@@ -61,9 +55,9 @@ class XlaExecutable(Executable):
         self._keys = {i: spec.key_impl for i, spec in enumerate(program.outputs) if spec.key_impl}
 
     def run(self, args: Sequence[Any], launch: Launch) -> list[Any]:
-        if not (self._spans_processes and ORDER_CHECKS):
+        if not self._spans_processes or (check := order.CHECKS[-1]) is None:
             return self._launch(args, launch)
-        with ORDER_CHECKS[-1](self, launch):
+        with check.around(self.program, self.devices, args, launch):
             return self._launch(args, launch)
 
     def _launch(self, args: Sequence[Any], launch: Launch) -> list[Any]:

@@ -1,6 +1,7 @@
 """Arrays of one type in one place: how to make them, and how to know them again."""
 
 import math
+import zlib
 from typing import Any
 
 import jax
@@ -35,7 +36,9 @@ class Placement:
         parts = sharding.addressable_devices_indices_map(shape)
         self.devices = list(parts)
         self._indices = list(parts.values()) if shard_shape != shape else None
-        self._partly_replicated = 1 < len(set(map(str, parts.values()))) < len(parts)
+        has_twins = len(set(map(str, parts.values()))) < len(parts)
+        self._partly_replicated = has_twins and self._indices is not None
+        self._is_repeated = not sharding.is_fully_addressable and _is_repeated(sharding, shape)
         self.layout = None
         if len(shape) > 1 and self.devices:
             self.layout = jaxlib_api.default_layout(dtype, shard_shape, self.devices[0])
@@ -47,9 +50,12 @@ class Placement:
         if self._partly_replicated:
             # jaxlib 0.10 fails to copy a shard for several devices, so hand it copies of our own.
             shards, copy, semantics = list(map(np.array, shards)), False, jaxlib_api.COPY_LATER
-        return jaxlib_api.batched_device_put(
+        array = jaxlib_api.batched_device_put(
             self.aval, self.sharding, shards, self.devices, True, copy, semantics, True
         )
+        if self._is_repeated:
+            array.ifrt_checksum = checksum(host)
+        return array
 
     def host_zeros(self) -> Any:
         """A NumPy array that is aligned well enough for `adopt`."""
@@ -95,6 +101,22 @@ class Placement:
             sharding.device_set == self.sharding.device_set
             and sharding.is_equivalent_to(self.sharding, len(self.aval.shape))
         )
+
+
+def checksum(host: Any) -> int:
+    """Of the values in a NumPy array."""
+    return zlib.crc32(np.ravel(host).view(np.uint8).data)
+
+
+def checksum_of(array: Any) -> int | None:
+    """Of what `Placement.put` made `array` from, if other processes must have put the same."""
+    return getattr(array, "ifrt_checksum", None)
+
+
+def _is_repeated(sharding: Any, shape: tuple[int, ...]) -> bool:
+    """Whether two processes hold the same part of the array."""
+    held = {(str(i), d.process_index) for d, i in sharding.devices_indices_map(shape).items()}
+    return len({index for index, _ in held}) < len(held)
 
 
 def on_host(value: Any) -> Any:

@@ -182,6 +182,69 @@ def test_an_adopted_job_makes_the_same_calls_and_a_difference_in_order_is_named(
     succeed(*start(body, prelude=adopt + SET_UP))
 
 
+def test_by_default_processes_that_differ_get_an_error_and_no_sum(start):
+    body = """
+        from ifrt_xla import jaxlib_api, order
+        whole = NamedSharding(mesh, P())
+        exe, restarts = client.compile(program), iter(range(9))
+        def refused(cause, call):
+            for each in call, lambda: exe(X, X):  # nor does anything run after a difference
+                with pytest.raises(ifrt.FailedPreconditionError, match=cause) as caught:
+                    each()
+            order.CHECKS[0] = order.DEFAULT = order.OrderCheck(f"ifrt/order/{next(restarts)}")
+            assert float(exe(X, X, options=keyed("same"))) == X @ X
+            return str(caught.value)
+
+        said = refused("compare_keys=False", lambda: exe(X, X, options=keyed(f"secret-{index}")))
+        assert "secret" not in said
+        spread = lambda fn: jax.jit(fn, in_shardings=split, out_shardings=whole)
+        unlike = [ifrt.Program.from_jax(spread(fn), X) for fn in (jnp.sum, jnp.cumsum)]
+        refused("0 has sum .* 1 has cumsum", lambda: client.compile(unlike[index])(X))
+
+        scale = jax.jit(jnp.dot, in_shardings=(whole, split), out_shardings=whole)
+        scaled = client.compile(ifrt.Program.from_jax(scale, X, X))
+        refused("put the same values", lambda: scaled(X + index, X))
+        copied = client.put(client.put(X + index, whole), whole)
+        refused("put the same values", lambda: scaled.bind(copied)(X))
+        own_rows = np.where(np.arange(12) // 6 == index, X, 0)
+        assert float(scaled(X, own_rows)) == X @ X
+
+        for settings in {"check_order": False}, {"compare_keys": False}:
+            distributed.initialize(**settings)
+            assert float(exe(X, X, options=keyed(index))) == X @ X
+        stored = lambda: len(jaxlib_api.coordination_client().key_value_dir_get_bytes("ifrt/order"))
+        before = stored()
+        for _ in range(20):
+            exe.execute([X, X]).wait()
+        assert stored() <= before + 2
+
+        distributed.initialize(timeout=1)
+        if index == 0:  # which is late
+            job.gather(b"")
+        with pytest.raises(ifrt.Error, match="process 0 did not reach|1 has given up"):
+            exe(X, X)
+        if index == 1:
+            job.gather(b"")
+    """
+    succeed(*start(body))
+
+
+def test_shared_arrays_that_differ_in_any_two_processes_stop_them_all(start):
+    body = """
+        meet = job.lead if job.is_leader else job.follow
+        # The first half is in processes 0 and 1, and the second in 1 and 2.
+        grid = Mesh(np.array(client.devices).reshape(2, 3), ("half", "copy"))
+        stale = np.where((np.arange(12) == 11) & (index == 2), 0, X)
+        weights = client.put(stale, NamedSharding(grid, P("half")))
+        with pytest.raises(ifrt.FailedPreconditionError, match="2 has other values in .* 1"):
+            meet(client, program, weights)
+        key = jax.random.wrap_key_data(client.put(np.uint32([0, index]), NamedSharding(mesh, P())))
+        with pytest.raises(ifrt.FailedPreconditionError, match="other values in shared value 0"):
+            meet(client, key)
+    """
+    succeed(*start(body, count=3))
+
+
 @pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
 def test_a_lost_follower_fails_the_waiting_requests_by_name_and_the_ledger_is_whole(start, fate):
     body = f"""

@@ -3,7 +3,7 @@
 import time
 
 from ifrt_py import UnavailableError
-from ifrt_xla.distributed.store import Store
+from ifrt_xla.store import Store
 
 ROUNDS = 12
 

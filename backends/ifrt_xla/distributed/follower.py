@@ -21,7 +21,7 @@ from ifrt_py import (
     UnavailableError,
 )
 from ifrt_xla.distributed import messages
-from ifrt_xla.distributed.store import Store
+from ifrt_xla.store import Store
 
 BEAT_SECONDS = 0.2
 

@@ -4,7 +4,7 @@ import json
 import time
 from typing import Any
 
-from ifrt_xla.distributed.store import Store
+from ifrt_xla.store import Store
 
 
 class Followers:

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import itertools
+import json
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,12 +12,11 @@ from typing import Any
 import jax
 
 from ifrt_py import Client, FailedPreconditionError, InvalidArgumentError
-from ifrt_xla import jaxlib_api
+from ifrt_xla import jaxlib_api, order
 from ifrt_xla.distributed import clocks, follower, joining, messages
 from ifrt_xla.distributed.leader import Leader
 from ifrt_xla.distributed.leader_backend import LeaderBackend
-from ifrt_xla.distributed.order import OrderCheck
-from ifrt_xla.distributed.store import Store
+from ifrt_xla.store import Store
 
 # Every process makes the same calls, so counting them gives each call the same place in the store.
 _calls: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -47,6 +47,7 @@ class Job:
 
         `shared` are pytrees of programs and arrays that every process has made for itself and
         passes to `follow`, such as weights. Whatever else the leader uses is sent to them.
+        Processes that hold the same part of an array must have the same values in it.
         """
         if not self.is_leader:
             raise FailedPreconditionError(f"process {self.process_index} should call follow")
@@ -59,19 +60,19 @@ class Job:
         if self.is_leader:
             raise FailedPreconditionError("process 0 should call lead")
         store, leaves = self._meet("lead", client, shared)
-        follower.follow(store, self.process_index, client, leaves)
+        with order.using(None):  # the leader puts the work in one order
+            follower.follow(store, self.process_index, client, leaves)
 
     @contextlib.contextmanager
     def checking_order(self, *, keys: bool = True) -> Iterator[None]:
-        """Where every process makes the same calls: compares each execution before it launches.
+        """For finding where processes differ: the usual check, whose errors now quote the keys.
 
-        The first that differs in program or, with `keys`, in profiling key fails everywhere with
-        `FailedPreconditionError`. Each execution waits for all processes, so this is for debugging.
+        It compares those only with `keys`. On leaving, it raises if a process has more executions.
         """
-        with OrderCheck(
-            self._store("order"), self.process_index, self.process_count, self.timeout, keys
-        ):
+        check = order.OrderCheck(_prefix("order"), self.timeout, keys=keys, shows_keys=True)
+        with order.using(check):
             yield
+        check.compare(list(range(self.process_count)), ["no more executions"])
 
     def gather(self, data: bytes) -> list[bytes] | None:
         """Every process's `data` on process 0, and None on the others."""
@@ -97,18 +98,28 @@ class Job:
         return f"<Job: process {self.process_index} of {self.process_count}>"
 
     def _store(self, purpose: str) -> Store:
-        return Store(jaxlib_api.coordination_client(), f"ifrt/{purpose}/{next(_calls[purpose])}")
+        return Store(jaxlib_api.coordination_client(), _prefix(purpose))
 
     def _meet(self, purpose: str, client: Client, shared: Any) -> tuple[Store, list[Any]]:
         """Makes sure that all processes have the same versions, devices and shared values."""
         leaves = jax.tree.leaves(shared)
         own = messages.introduction(client, leaves)
         store = self._store(purpose)
-        store.under("hello").put_json(self.process_index, own)
+        hello, doing = store.under("hello"), "call lead or follow"
+        hello.put_json(self.process_index, own)
         others = list(range(1, self.process_count)) if self.is_leader else [0]
-        found = store.under("hello").collect(others, self.timeout, "call lead or follow")
-        for process, theirs in zip(others, found, strict=True):
-            messages.check_introduction(own, theirs, process)
+        found = dict(
+            zip(others, map(json.loads, hello.collect(others, self.timeout, doing)), strict=True)
+        )
+        problem = messages.difference(self.process_index, own, found)
+        if self.is_leader:  # which alone hears from everyone
+            store.under("verdict").put_json(0, problem)
+        elif problem is None:
+            problem = json.loads(
+                store.under("verdict").collect([0], self.timeout, "hear from all")[0]
+            )
+        if problem is not None:
+            raise FailedPreconditionError(problem)
         return store, leaves
 
 
@@ -122,6 +133,8 @@ def initialize(
     cpu_device_count: int | None = None,
     timeout: float = 300,
     patience: float = 10,
+    check_order: bool = True,
+    compare_keys: bool = True,
 ) -> Job:
     """Joins a job, before any other use of JAX; or adopts one that `jax.distributed` has joined.
 
@@ -135,12 +148,17 @@ def initialize(
         bind_address: Where process 0 listens. By default, `coordinator_address` alone.
         local_device_ids: The GPUs that this process takes, if not all.
         cpu_device_count: How many CPU devices this process has.
-        timeout: Seconds to wait for the others, here and in the job's methods.
+        timeout: Seconds to wait for the others: here, in the job's methods and at a launch.
         patience: Seconds of silence after which the leader gives a follower up.
+        check_order: Whether processes that make their own calls compare each execution.
+        compare_keys: Whether an execution fails if its profiling key differs between processes.
+            That is how requests in different orders are found, if they run the same program.
     """
     for name, seconds in (("timeout", timeout), ("patience", patience)):
         if not isinstance(seconds, int | float) or not 1 <= seconds <= 10**6:
             raise InvalidArgumentError(f"{name} should be from 1 to 1e6 seconds, got {seconds!r}")
+    order.DEFAULT.timeout, order.DEFAULT.keys = timeout, compare_keys
+    order.CHECKS[0] = order.DEFAULT if check_order else None
     if jax.distributed.is_initialized():
         index, count = jaxlib_api.job_position()
         if process_id not in (None, index) or num_processes not in (None, count):
@@ -165,6 +183,10 @@ def initialize(
     if job.is_leader:
         _outlive_the_others(job)
     return job
+
+
+def _prefix(purpose: str) -> str:
+    return f"ifrt/{purpose}/{next(_calls[purpose])}"
 
 
 def _outlive_the_others(job: Job) -> None:

@@ -16,7 +16,7 @@ from ifrt_py import CompileError, Error, UnavailableError
 from ifrt_xla.distributed import messages
 from ifrt_xla.distributed.follower import BEAT_SECONDS
 from ifrt_xla.distributed.followers import Followers
-from ifrt_xla.distributed.store import Store
+from ifrt_xla.store import Store
 
 # How far a follower may lag before the leader waits for it.
 MAX_LAG_MESSAGES = 4096

@@ -1,5 +1,6 @@
 """The leader's backend: XLA, with every step that involves other processes told to them."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from ifrt_py import Array, Client, CompileOptions, InvalidArgumentError, Program, UnimplementedError
 from ifrt_py.backend import Executable, Launch
+from ifrt_xla import order
 from ifrt_xla.backend import XlaBackend
 from ifrt_xla.distributed import messages
 from ifrt_xla.distributed.leader import Leader
@@ -32,6 +34,8 @@ class LeaderBackend(XlaBackend):
         self._leader = leader
         self._sharding_text = functools.lru_cache(4096)(messages.sharding_to_json)
         super().__init__()
+        self._until_closed = contextlib.ExitStack()
+        self._until_closed.enter_context(order.using(None))  # it puts the work in one order
 
     def connect(self) -> Any:
         return self._like.devices[0].client
@@ -40,7 +44,8 @@ class LeaderBackend(XlaBackend):
         """The followers would know nothing of what JAX compiles."""
 
     def close(self) -> None:
-        self._leader.stop()
+        with self._until_closed:
+            self._leader.stop()
 
     def compile(self, program: Program, options: CompileOptions) -> Executable:
         devices, leader = options.devices or (), self._leader

@@ -5,18 +5,20 @@ and executables are known by numbers that the leader gives them. Nothing is pick
 """
 
 import base64
+import hashlib
 import itertools
 import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from ifrt_py import Client, FailedPreconditionError, InvalidArgumentError, Program, __version__
+from ifrt_py import Client, InvalidArgumentError, Program, __version__
 from ifrt_xla import jaxlib_api, native
-from ifrt_xla.distributed.store import Store
+from ifrt_xla.placement import on_host
+from ifrt_xla.store import Store
 
 Command: TypeAlias = tuple[dict[str, Any], bytes]
 
@@ -72,8 +74,8 @@ def sharding_from_json(text: str, devices_by_id: dict[int, Any]) -> Any:
     return jaxlib_api.sharding_from_bytes(list(devices), base64.b64decode(proto), mesh)
 
 
-def introduction(client: Client, shared: Sequence[Any]) -> list[str]:
-    """The facts on which all processes must agree."""
+def introduction(client: Client, shared: Sequence[Any]) -> dict[str, Any]:
+    """The facts on which all processes must agree, and a hash of each part of a shared array."""
     if not isinstance(client, Client) or not isinstance(client.devices[0], jax.Device):
         raise InvalidArgumentError(f"expected a client of the XLA backend, got {client!r}")
     if len(client.local_devices) == len(client.devices) and jaxlib_api.job_position()[1] > 1:
@@ -81,21 +83,45 @@ def introduction(client: Client, shared: Sequence[Any]) -> list[str]:
     facts = [f"ifrt-py {__version__} on {jaxlib_api.versions()}"]
     facts.append("the C++ extension" if native.has_probes() else "no C++ extension")
     facts.append(f"{len(client.devices)} {client.devices[0].platform} devices")
+    parts = []
     for index, value in enumerate(shared):
         if isinstance(value, Program):
             facts.append(f"shared value {index}: {value.name} ({value.fingerprint[:12]})")
         elif isinstance(value, jax.Array):
             place = sharding_to_json(value.sharding, value.ndim)
             facts.append(f"shared value {index}: {value.dtype}{list(value.shape)} at {place}")
+            parts += [(index, *part) for part in _hashed_parts(value)]
         else:
             raise InvalidArgumentError(
                 f"shared value {index} should be a Program or an array from client.put, "
                 f"got {type(value).__name__}"
             )
-    return facts
+    return {"facts": facts, "parts": parts}
 
 
-def check_introduction(own: list[str], theirs: bytes, process: int) -> None:
-    for ours, other in itertools.zip_longest(own, json.loads(theirs), fillvalue="no more values"):
-        if ours != other:
-            raise FailedPreconditionError(f"process {process} has {other}, and this one has {ours}")
+def difference(process: int, own: dict[str, Any], others: Mapping[int, Any]) -> str | None:
+    """How the introductions of other processes differ from this one's, or from each other."""
+    for other, theirs in others.items():
+        for a, b in itertools.zip_longest(
+            own["facts"], theirs["facts"], fillvalue="no more values"
+        ):
+            if a != b:
+                return f"process {other} has {b}, and process {process} has {a}"
+    first: dict[tuple[int, str], tuple[int, str]] = {}
+    for other, theirs in sorted({process: own, **others}.items()):
+        for index, where, digest in theirs["parts"]:
+            holder, wanted = first.setdefault((index, where), (other, digest))
+            if digest != wanted:
+                return (
+                    f"process {other} has other values in shared value {index} than process "
+                    f"{holder}; load the same checkpoint in every process"
+                )
+    return None
+
+
+def _hashed_parts(array: Any) -> Iterator[tuple[str, str]]:
+    """Where each of this process's shards lies, and a hash of its values."""
+    is_key = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
+    for shard in (jax.random.key_data(array) if is_key else array).addressable_shards:
+        data = np.ravel(on_host(shard.data)).view(np.uint8).data
+        yield str(shard.index), hashlib.sha256(data).hexdigest()[:16]
