@@ -1,5 +1,6 @@
 """Programs from `jax.export` artifacts."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,6 +80,13 @@ def _deserialized(artifact: Any) -> Any:
     except ImportError as error:
         raise UnavailableError(f"{error}; install it with: pip install flatbuffers") from error
     except Exception as error:
+        if found := re.search(r"unregistered type `(.*?)`", str(error)):
+            raise InvalidArgumentError(
+                f"the jax.export artifact has the pytree class {found[1]!r}, which this process "
+                "has not registered; first import the module that passes it to jax.export's "
+                "register_namedtuple_serialization or register_pytree_node_serialization. "
+                "What program.save() then writes needs no class"
+            ) from error
         raise InvalidArgumentError(
             f"not a serialized jax.export artifact that jax {jax.__version__} can read "
             f"({error!r}); export it again"

@@ -16,6 +16,13 @@ from ifrt_py.program import jax_internals, nested_jit, tracing
 from ifrt_py.program.contents import Contents
 from ifrt_py.program.mutation import Mutations
 
+_RANDOM_PRIMITIVES = (
+    "random_seed",
+    "random_bits",
+    "random_gamma",
+    "rng_bit_generator",
+    "rng_uniform",
+)
 _NO_STATIC_EXAMPLES = (
     "every example becomes an input of the program, so none can be static; fix the value in the "
     "function instead, as in Program.from_jax(lambda x: fn(x, 3), x)"
@@ -47,6 +54,7 @@ def from_jax(
         if "static_argnums" in said:  # JAX's advice, which would lead to the error above
             raise CompileError(f"{said}\nBut here {_NO_STATIC_EXAMPLES}") from cause
         raise
+    _refuse_other_random_numbers(name, parameters, trace.traced.jaxpr.jaxpr)
     program = tracing.build(trace, name, parameters)
     _warn_if_integers_widened_floats(name, jax.tree.leaves(specs), program)
     return program
@@ -83,6 +91,30 @@ def _trace(
     else:
         final = traced
     return tracing.Trace(final, compiler_options=nested_jit.compiler_options(name, jaxpr, lifted))
+
+
+def _refuse_other_random_numbers(name: str, parameters: dict[str, Any], jaxpr: Any) -> None:
+    """NumPy's arrays are 64-bit by default, so such an example does not ask for other numbers."""
+    leaves = jax.tree.leaves_with_path(parameters)
+    wide = [(path, leaf) for path, leaf in leaves if is_wide(leaf) and not leaf.weak_type]
+    if wide and not jax.config.read("jax_enable_x64") and _draws_with_64_bits(jaxpr):
+        (parameter, *rest), leaf = wide[0]
+        raise CompileError(
+            f"{name}: the example {parameter.key}{jax.tree_util.keystr(tuple(rest))} is "
+            f"{leaf.dtype}, so its random numbers would not be those of jax.jit; convert that "
+            f'with .astype("{jax.dtypes.canonicalize_dtype(leaf.dtype)}"), or call from_jax inside '
+            "`with jax.enable_x64(True):` for 64-bit random numbers"
+        )
+
+
+def _draws_with_64_bits(jaxpr: Any) -> bool:
+    for equation in jaxpr.eqns:
+        name, values = equation.primitive.name, [*equation.invars, *equation.outvars]
+        if name == "random_seed" and isinstance(seed := values[0], core.Literal):
+            values = [] if 0 <= seed.val < 2**32 else values  # those give the same key
+        if name in _RANDOM_PRIMITIVES and any(is_wide(value.aval) for value in values):
+            return True
+    return any(map(_draws_with_64_bits, core.subjaxprs(jaxpr)))
 
 
 def _warn_if_integers_widened_floats(name: str, leaves: Sequence[Any], program: Contents) -> None:

@@ -1,5 +1,6 @@
 """A program is what its function computes when it is made."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -209,3 +210,55 @@ def test_a_callback_gets_and_gives_64_bits(value, caller):
     output = run(ifrt.get_client("cpu"), lambda v: call(echo, v, v), sent)
     for got in (np.asarray(output), *seen):
         np.testing.assert_array_equal(got, sent, strict=True)
+
+
+def key():
+    return jax.random.key(7)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "float64"])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: jax.random.randint(key(), x.shape, 0, 1000),
+        lambda x: jax.random.bernoulli(key(), 0.5, (64,)),
+        lambda x: jax.random.gamma(key(), 2.0, x.shape),
+        lambda x: jax.lax.map(lambda _: jax.random.normal(key()), x),
+        lambda x: jax.random.uniform(jax.random.key(-1), x.shape, "float32"),
+        lambda x: jax.random.uniform(jax.random.key(x[0].astype(int) - 1), x.shape, "float32"),
+    ],
+)
+def test_a_64_bit_example_is_refused_if_it_would_change_random_numbers(draw, dtype):
+    x, narrow = np.arange(4, dtype=dtype), dtype.replace("64", "32")
+    with pytest.raises(ifrt.CompileError, match=rf'example x is {dtype}.*astype\("{narrow}"\)'):
+        ifrt.Program.from_jax(draw, x)
+    ifrt.Program.from_jax(draw, x.astype(narrow))
+    with jax.enable_x64(True):
+        ifrt.Program.from_jax(draw, x)
+
+
+def test_a_64_bit_example_is_taken_if_the_random_numbers_stay():
+    def sample(ids, seed):
+        logits = jnp.ones((*ids.shape, 9), "float32")
+        noise = jax.random.uniform(key(), ids.shape, "float32")
+        return jax.random.categorical(jax.random.PRNGKey(seed), logits) + ids, noise
+
+    args = np.arange(4), np.int32(-3)
+    with ifrt.get_client("cpu") as client:
+        found = client.compile(ifrt.Program.from_jax(sample, *args))(*args)
+    jax.tree.map(np.testing.assert_array_equal, found, jax.jit(sample)(*args))
+
+
+def test_an_export_with_a_class_that_is_not_registered_names_it(tmp_path, python):
+    pair = collections.namedtuple("Pair", "low high")
+    jax.export.register_namedtuple_serialization(pair, serialized_name="tracing.Pair")
+    exported = jax.export.export(jax.jit(lambda x: pair(x, x + 1)))(np.float32(1))
+    (tmp_path / "pair.export").write_bytes(exported.serialize())
+    ifrt.Program.load(tmp_path / "pair.export").save(tmp_path / "pair.ifrt")
+    code = """
+        import pytest, ifrt_py as ifrt
+        with pytest.raises(ifrt.Error, match="class 'tracing.Pair'.*register_namedtuple"):
+            ifrt.Program.load("pair.export")
+        print(ifrt.get_client("cpu").load("pair.ifrt")(1.0).high)
+    """
+    assert python(code) == "2.0\n"
