@@ -1,5 +1,7 @@
 """Small ONNX models, written in ONNX's own notation."""
 
+import json
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -34,6 +36,13 @@ def model(graph, opset=21, ir_version=10):
 
 def program(graph, **dims):
     return ifrt.Program.from_onnx(model(graph), dims=dims or None)
+
+
+def with_conditions(graph, *conditions, version=1):
+    """As `from_torch` stores them."""
+    made, stored = model(graph), {"version": version, "conditions": conditions}
+    onnx.helper.set_model_props(made, {"ifrt.conditions": json.dumps(stored)})
+    return ifrt.Program.from_onnx(made)
 
 
 def with_weights(side=32):

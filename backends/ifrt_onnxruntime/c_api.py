@@ -29,6 +29,7 @@ _FUNCTIONS = {
     "Run": (9, "! ppppnpnp"),
     "CreateSessionOptions": (10, "! p"),
     "SetOptimizedModelFilePath": (11, "! ps"),
+    "DisableCpuMemArena": (19, "! p"),
     "SetSessionLogSeverityLevel": (22, "! pi"),
     "SetSessionGraphOptimizationLevel": (23, "! pi"),
     "SetIntraOpNumThreads": (24, "! pi"),

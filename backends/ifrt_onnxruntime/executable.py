@@ -43,11 +43,14 @@ class SessionExecutable(Executable):
         self._settings, self._tracers = settings, tracers
         self._session, self._plain = session, plain_run.of(session, program)
         self._types = graph.input_types()
+        self._input_count = len(program.inputs)
         self._caller = threading.local()
         self._is_predictable = not graph.has_loop()
         self._seconds: dict[tuple[Any, ...], float] = {}
 
     def is_short(self, args: Sequence[Any]) -> bool:
+        if len(args) > self._input_count:  # the last has optional inputs, of any size
+            return False
         seconds = self._seconds.get(shapes := tuple(map(_shape, args)), math.inf)
         if seconds < _INSTANT_SECONDS or (seconds < _BRIEF_SECONDS and not _is_in_event_loop()):
             self._caller.shapes = shapes  # the runtime calls `run` next, on this thread
@@ -82,7 +85,7 @@ class SessionExecutable(Executable):
         launch.on_cancel(options.terminate)
         tracers = tuple(self._tracers)
         with profiled(options, launch, tracers) if tracers else contextlib.nullcontext():
-            if self._plain is None:
+            if self._plain is None or len(args) > self._input_count:
                 return values.run(self._session, self.program, self._types, args, options.handle)
             return self._plain.run(args, options.handle)  # type: ignore[no-any-return]
 

@@ -8,7 +8,8 @@ OWN_FILE = "the model itself"
 
 _GRAPH, _FUNCTIONS = 7, 25
 _NODES, _INITIALIZERS, _INPUTS = 1, 5, 11
-_RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 9, 13, 14
+_DATA_TYPE, _RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 2, 9, 13, 14
+_INDEX_TYPES = (6, 7)  # int32 and int64: shape inference may need them, and reads no external data
 _LEAST_LENT = 2**16
 
 
@@ -43,7 +44,7 @@ class Graph:
 
     def _lent(self, serialized: memoryview) -> bytes | None:
         tensor = Message(serialized)
-        if not (data := tensor.one(_RAW_DATA, None)):
+        if tensor.one(_DATA_TYPE) in _INDEX_TYPES or not (data := tensor.one(_RAW_DATA, None)):
             return None
         place = {"location": OWN_FILE, "offset": _address(data) - self._start, "length": len(data)}
         entries = (field(_EXTERNAL_DATA, field(1, k) + field(2, str(v))) for k, v in place.items())

@@ -83,6 +83,9 @@ class Session:
 def _configure(options: int, settings: Settings) -> None:
     ort = api()
     ort.SetSessionLogSeverityLevel(options, FATAL)
+    # After one request that is too large, the arena asks for as much again whenever it has to
+    # grow, and so fails the requests of others. It also keeps what its largest request took.
+    ort.DisableCpuMemArena(options)
     ort.SetIntraOpNumThreads(options, settings.threads)
     ort.SetSessionGraphOptimizationLevel(options, OPTIMIZATION_LEVELS[settings.optimization_level])
     providers.add(options, settings.providers)

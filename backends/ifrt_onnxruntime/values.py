@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ifrt_onnxruntime.c_api import api, made
 from ifrt_onnxruntime.session import Session, Settings
 from ifrt_py import ArraySpec, InvalidArgumentError, Program
+from ifrt_py.core import arguments
 from ifrt_py.system.protobuf import Message, field
 
 # `enum ONNXTensorElementDataType`, from 1. Its last few are not in the order of onnx.proto.
@@ -47,13 +48,19 @@ def run(
     args: Sequence[NDArray[Any]],
     options: int | None,
 ) -> list[NDArray[Any]]:
-    """Runs a program with inputs and outputs of any type. The outputs are copies."""
+    """Runs a program with inputs and outputs of any type. The outputs are copies.
+
+    An argument beyond the program's inputs holds a dict with some of its optional ones.
+    """
+    specs, optional = program.inputs, args[len(program.inputs) :]
     with _Values() as values:
         inputs = {
             spec.path: values.of_input(spec, arg, types[spec.path])
-            for spec, arg in zip(program.inputs, args, strict=True)
+            for spec, arg in zip(specs, args, strict=False)
             if not (spec.dtype.kind == "O" and arg.shape == () and arg[()] is None)
         }
+        for name, array in optional[0].item().items() if optional else ():
+            inputs[name] = values.tensor(array)
         results = session.run(options, inputs, [spec.path for spec in program.outputs])
         outputs = list(map(values.read, list(map(values.owned, results))))
     return list(map(_as_output, program.outputs, outputs))
@@ -68,7 +75,7 @@ class _Values(contextlib.ExitStack):
 
     def of_input(self, spec: ArraySpec, arg: NDArray[Any], declared: Message) -> int:
         if spec.dtype.kind != "O":
-            return self._tensor(arg)
+            return self.tensor(arg)
         try:
             return self._of(arg.tolist(), declared)
         except (OverflowError, TypeError, ValueError) as error:
@@ -99,18 +106,18 @@ class _Values(contextlib.ExitStack):
             kinds = declared.child(_OF_MAP)
             keys = _column(_checked(held, dict), kinds.one(1))
             values = _column(held.values(), kinds.child(2).child(_OF_TENSOR).one(1))
-            return self._compound(_MAP, [self._tensor(keys), self._tensor(values)])
+            return self._compound(_MAP, [self.tensor(keys), self.tensor(values)])
         if element_type(_checked(held, np.ndarray).dtype) != (
             kind := declared.child(_OF_TENSOR).one(1)
         ):
             raise TypeError(f"expected {_name(kind)}, got {held.dtype}")
-        return self._tensor(held)
+        return self.tensor(held)
 
     def _compound(self, kind: int, parts: Sequence[int]) -> int:
         values = (ctypes.c_void_p * len(parts))(*parts)
         return self.owned(made(api().CreateValue, values, len(parts), kind))
 
-    def _tensor(self, array: NDArray[Any]) -> int:
+    def tensor(self, array: NDArray[Any]) -> int:
         ort, kind = api(), element_type(array.dtype)
         layout = (ctypes.c_int64 * array.ndim)(*array.shape), array.ndim, kind
         if kind == _STRING:
@@ -140,11 +147,18 @@ def _checked(held: Any, kind: type) -> Any:
 
 
 def _column(items: Iterable[Any], kind: int) -> NDArray[Any]:
-    """A map's keys or values, which are Python's own and so have no width."""
+    """A map's keys or values. Each must fit as a number must fit an input of that type."""
     if kind == _STRING:
-        return np.array(list(items), np.dtypes.StringDType(coerce=False))
-    column = np.array(listed := list(items))
-    return column.astype(_name(kind), casting="same_kind" if listed else "unsafe")
+        return np.array([_checked(item, str) for item in items], np.dtypes.StringDType())
+    spec = ArraySpec((), _name(kind))
+    return np.array([_number(item, spec) for item in items], spec.dtype)
+
+
+def _number(item: Any, spec: ArraySpec) -> NDArray[Any]:
+    try:
+        return arguments.from_scalar(item, spec)
+    except (InvalidArgumentError, KeyError) as error:
+        raise ValueError(f"{item!r:.40} in a map does not fit {spec.dtype}") from error
 
 
 def _name(kind: int) -> str:

@@ -5,7 +5,7 @@ Their errors are predicates, such as "should be float32[2]". `refusal` adds the 
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,18 @@ from ifrt_py.core.errors import Error, InvalidArgumentError
 SCALAR_KINDS = {bool: "b", int: "iufc", float: "fc", complex: "c"}
 # What JAX makes of the 64-bit dtypes while its x64 flag is off.
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+
+
+class OptionalInputs(dict[str, Any]):
+    """Values for some of `Program.optional_inputs`, as the last of a list of flat arguments."""
+
+
+def split_optional(
+    named: Mapping[str, Any], optional: Container[str]
+) -> tuple[dict[str, Any], OptionalInputs]:
+    """The arguments whose names are not in `optional`, and those whose names are."""
+    given = OptionalInputs({name: value for name, value in named.items() if name in optional})
+    return {name: value for name, value in named.items() if name not in given}, given
 
 
 def label(index: int, spec: ArraySpec) -> str:

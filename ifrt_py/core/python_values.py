@@ -3,6 +3,7 @@
 A sequence is a row of objects, and a map or an optional value is an array of one object.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,11 +30,14 @@ def as_array(value: Any, spec: ArraySpec) -> HostArray:
 def _strings(value: Any, kind: str | None, spec: ArraySpec) -> HostArray:
     if kind not in (None, "O", "T", "U"):
         raise InvalidArgumentError(f"should be {spec}, got {value.dtype}")
-    try:
-        return np.array(value, np.dtypes.StringDType(coerce=False)).astype(spec.dtype)
-    except (TypeError, ValueError):
-        got = f"a {type(value).__name__} that is not all text"
-        raise InvalidArgumentError(f"should be {spec}, got {got}") from None
+    # As objects, because NumPy would make text of numbers, bytes and missing values.
+    given = value if kind is None else arguments.from_host(value, spec)
+    with contextlib.suppress(TypeError, ValueError):  # uneven rows, or half of a surrogate pair
+        objects = np.array(given, object)
+        if all(isinstance(each, str) for each in objects.flat):
+            return objects.astype(spec.dtype)
+    got = f"a {type(value).__name__} that is not all text"
+    raise InvalidArgumentError(f"should be {spec}, got {got}")
 
 
 def _copied(part: Any) -> Any:

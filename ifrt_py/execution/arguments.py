@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from ifrt_py.backend import Backend, Executable
-from ifrt_py.core import arguments, dimensions, python_values
+from ifrt_py.core import arguments, conditions, dimensions, python_values
 from ifrt_py.core.array import Array, ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.execution.transfer import as_array, copy_to, is_placeholder
@@ -25,6 +25,11 @@ class Arguments:
     specs: tuple[ArraySpec, ...] = attrs.field(init=False)
     donatable: tuple[int, ...] = attrs.field(init=False)
     bound_ids: frozenset[int] = attrs.field(init=False)
+    _optional_specs: Mapping[str, ArraySpec] = attrs.field(init=False)
+
+    @_optional_specs.default
+    def _optional_by_name(self) -> Mapping[str, ArraySpec]:
+        return {spec.path: spec for spec in self.executable.program.optional_inputs}
 
     @specs.default
     def _remaining_specs(self) -> tuple[ArraySpec, ...]:
@@ -41,11 +46,36 @@ class Arguments:
 
     def check(self, args: Any) -> list[Any]:
         """Each argument as a NumPy array or an array of the backend. Nothing is copied yet."""
+        args, optional = self._split(args)
+        for name in optional:  # whoever checks first may merge calls, and knows only `specs`
+            raise InvalidArgumentError(
+                f"{self._name}: {name!r} has a default, which only a direct call can replace; make "
+                f"it an ordinary input with Program.from_onnx(..., dims={{{name!r}: "
+                f"{self._optional_specs[name].shape}}})"
+            )
         if type(args) not in (list, tuple):
             args = self._as_list(args)
         if len(args) != len(self.specs):
             raise self._wrong_count(len(args))
         return self.check_leading(args)
+
+    def check_with_optional(self, args: Any) -> list[Any]:
+        """The same. If optional inputs are given, a last array holds a dict of their copies."""
+        args, optional = self._split(args)
+        checked = self.check(args)
+        if not optional:
+            return checked
+        specs, copies = [self._optional_specs[name] for name in optional], {}
+        for spec, value in zip(specs, optional.values(), strict=True):
+            try:
+                copies[spec.path] = np.array(self._converted(spec, value), order="C")
+            except InvalidArgumentError as problem:
+                raise InvalidArgumentError(f"{self._name}: {spec.path} {problem}") from problem
+        specs = [*self.executable.program.inputs, *specs]
+        shapes = [array.shape for array in (*self.bound, *checked, *copies.values())]
+        if found := dimensions.disagreement(specs, shapes):
+            raise InvalidArgumentError(f"{self._name}: {specs[found[0]].path} {found[1]}")
+        return [*checked, np.array(copies, object)]
 
     def check_leading(self, args: Sequence[Any]) -> list[Any]:
         """The same for the first few arguments."""
@@ -56,7 +86,8 @@ class Arguments:
         ]
         if (program := self.executable.program).format != "stablehlo":
             shapes = [array.shape for array in (*self.bound, *checked)]
-            if found := dimensions.disagreement(program.inputs, shapes):
+            found = dimensions.disagreement(program.inputs, shapes)
+            if found := found or conditions.violation(program.conditions, shapes, skipped):
                 raise self._refusal(found[0] - skipped, found[1])
         return checked
 
@@ -114,21 +145,35 @@ class Arguments:
         return copy_to(self.backend, value, where)  # type: ignore[no-any-return]
 
     def _checked(self, index: int, value: Any) -> Any:
-        spec = self.specs[index]
         try:
-            if spec.dtype.kind in "OT" and not self.backend.owns(value):
-                value = python_values.as_array(value, spec)
-            if arguments.is_scalar(value, spec):
-                return arguments.from_scalar(value, spec)
-            array = as_array(self.backend, value, spec)
-            if not (fits := dimensions.fits(spec, array.shape)) or array.dtype != spec.dtype:
-                raise arguments.wrong_type(spec, array, "" if fits else _RESHAPE)
+            array = self._converted(self.specs[index], value)
             if type(array) is np.ndarray or is_placeholder(self.backend, array):
                 return array
             where = self.executable.input_placement(len(self.bound) + index)
             return self.backend.place(array, where)
         except InvalidArgumentError as problem:
             raise self._refusal(index, problem) from problem.__cause__
+
+    def _converted(self, spec: ArraySpec, value: Any) -> Any:
+        """An array of the type `spec`. Errors are predicates about the argument."""
+        if spec.dtype.kind in "OT" and not self.backend.owns(value):
+            value = python_values.as_array(value, spec)
+        if arguments.is_scalar(value, spec):
+            return arguments.from_scalar(value, spec)
+        array = as_array(self.backend, value, spec)
+        if not (fits := dimensions.fits(spec, array.shape)) or array.dtype != spec.dtype:
+            raise arguments.wrong_type(spec, array, "" if fits else _RESHAPE)
+        return array
+
+    def _split(self, args: Any) -> tuple[Any, Mapping[str, Any]]:
+        """The arguments less the optional inputs, and those by name."""
+        if not self._optional_specs:
+            return args, {}
+        if isinstance(args, Mapping):
+            return arguments.split_optional(args, self._optional_specs)
+        if type(args) is list and args and type(args[-1]) is arguments.OptionalInputs:
+            return args[:-1], args[-1]
+        return args, {}
 
     def _as_list(self, args: Any) -> list[Any]:
         if isinstance(args, Mapping) and self.executable.program.format != "stablehlo":

@@ -38,7 +38,7 @@ class Dispatcher(Launcher):
         settings, kept = self.client.settings.values, options.non_donatable_input_indices
         execution = Execution(self.info, settings, options, custom_options, requests, recorder)
 
-        checked = arguments.check(args)
+        checked = arguments.check_with_optional(args)
         donated = arguments.donated(checked, kept) if arguments.donatable or kept else ()
 
         inputs = arguments.complete(checked, kept)

@@ -3,18 +3,19 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ifrt_py.backend.buffer_array import BufferArray, Contents
-from ifrt_py.core import dimensions
-from ifrt_py.core.array import Array, ArraySpec
+from ifrt_py.core import conditions, dimensions
+from ifrt_py.core.array import Array
 from ifrt_py.execution.arguments import Arguments
 from ifrt_py.execution.state import Execution
 from ifrt_py.execution.streams import STREAMS, check_outputs, is_open, read_only
 from ifrt_py.execution.transfer import copy_to
+from ifrt_py.program import Program
 
 MAX_KNOWN_TYPES = 4096
 
@@ -32,7 +33,7 @@ def shortcut(arguments: Arguments) -> tuple[Callable[..., Any], Callable[..., An
     inputs = [(spec.shape, spec.dtype) for spec in program.inputs]
     outputs = [(spec.shape, spec.dtype) for spec in program.outputs]
     has_open_shapes, cancellable = is_open(program), executable.cancellable
-    fit = functools.lru_cache(MAX_KNOWN_TYPES)(functools.partial(_fit, program.inputs))
+    fit = functools.lru_cache(MAX_KNOWN_TYPES)(functools.partial(_fit, program))
     device, buffer_type = devices[0], backend.buffer_type
     is_idle: Callable[[Any], bool] = STREAMS.is_idle
 
@@ -89,7 +90,10 @@ def shortcut(arguments: Arguments) -> tuple[Callable[..., Any], Callable[..., An
     return admit, run
 
 
-def _fit(specs: Sequence[ArraySpec], *types: tuple[tuple[int, ...], Any]) -> bool:
-    pairs = zip(specs, types, strict=True)
-    each_fits = all(dtype == s.dtype and dimensions.fits(s, shape) for s, (shape, dtype) in pairs)
-    return each_fits and not dimensions.disagreement(specs, [shape for shape, _ in types])
+def _fit(program: Program, *types: tuple[tuple[int, ...], Any]) -> bool:
+    pairs, shapes = zip(program.inputs, types, strict=True), [shape for shape, _ in types]
+    return (
+        all(dtype == spec.dtype and dimensions.fits(spec, shape) for spec, (shape, dtype) in pairs)
+        and not dimensions.disagreement(program.inputs, shapes)
+        and not conditions.violation(program.conditions, shapes)
+    )

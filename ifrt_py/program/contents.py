@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import attrs
 
 from ifrt_py.core.array import ArraySpec
+from ifrt_py.core.conditions import Condition
 from ifrt_py.core.custom_calls import is_host_callback
 from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.program.structure import Structure
@@ -72,6 +73,8 @@ class Contents:
     format: str = "stablehlo"
     external_data: Mapping[str, bytes] = MappingProxyType({})
     parameter_names: tuple[str, ...] = ()
+    optional_inputs: tuple[ArraySpec, ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
     def check_structures(self) -> None:
         """Raises `ValueError` or `LookupError` if stored structures do not fit the signature."""

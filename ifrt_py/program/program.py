@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from ifrt_py.core.array import ArraySpec
+from ifrt_py.core.conditions import Condition
 from ifrt_py.core.events import CompileKind, note_compile
 from ifrt_py.program.archive import Archive
 from ifrt_py.program.contents import Contents, Trace, host_callbacks
@@ -38,6 +39,10 @@ class Program:
         bytecode: For StableHLO, MLIR bytecode whose entry is `@main`, without tokens or tuples.
             For ONNX, the serialized model.
         external_data: The files in which an ONNX model keeps weights, by their relative paths.
+        optional_inputs: The inputs for which an ONNX model has a default. They are not among
+            `inputs`, and a call may give them by name.
+        conditions: What each call's open sizes must meet, such as `batch <= 8`. Each has a `str`,
+            and `holds(shapes)` for the shapes of the inputs.
     """
 
     name: str
@@ -49,6 +54,8 @@ class Program:
     bytecode: bytes
     format: str = "stablehlo"
     external_data: Mapping[str, bytes] = MappingProxyType({})
+    optional_inputs: tuple[ArraySpec, ...] = ()
+    conditions: tuple[Condition, ...] = ()
     _fingerprint: str
     _parameter_names: tuple[str, ...] = ()
     _parameters: tuple[Structure, ...]
@@ -63,9 +70,9 @@ class Program:
         """Traces `fn` on `examples`: pytrees of arrays, or of anything with a shape and a dtype.
 
         Every argument stays a parameter, used or not, with the dtype of its example. If one is a
-        64-bit array, the function is traced as under `jax.enable_x64`. No argument can be static:
-        fix such a value with a lambda or `functools.partial`. Closed-over values are taken as they
-        are now.
+        64-bit array, the function is traced as under `jax.enable_x64`, and is refused if that
+        changes its random numbers. No argument can be static: fix such a value with a lambda or
+        `functools.partial`. Closed-over values are taken as they are now.
         """
         from ifrt_py.program import functions
 
@@ -98,7 +105,7 @@ class Program:
 
         Its inputs keep their names, and its dimensions stay open. `dims` gives a dimension a size
         or another name, as `{"batch_size": 1}`, and an input or an output a whole shape, as
-        `{"logits": ("batch", 10)}`.
+        `{"logits": ("batch", 10)}`. An input with a default that gets a shape loses its default.
         """
         return _made("load", onnx_model.from_onnx, path, dims)
 
@@ -109,7 +116,10 @@ class Program:
         """Exports a `torch.nn.Module` to ONNX. The examples are tensors, or pytrees of them.
 
         `dynamic_shapes` is as for `torch.onnx.export`, such as `{"x": {0: "batch"}}`. The weights
-        are taken as they are now.
+        are taken as they are now. A bool that is given by name, as `use_cache=False`, is fixed.
+
+        The export is run beside the module, on the examples and at other sizes, and is refused if
+        it differs. Sizes for which it is not valid are refused on each call: see `conditions`.
         """
         from ifrt_py.program.onnx.torch_export import from_torch
 

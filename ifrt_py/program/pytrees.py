@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ifrt_py.core.arguments import in_order
+from ifrt_py.core.arguments import OptionalInputs, in_order, split_optional
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.program.contents import Contents
 
@@ -29,13 +29,17 @@ def with_named(
     names = [name for name in program.parameter_names if name != "*"][skipped:]
     for name in named.keys() & names[: len(pytrees)]:
         raise InvalidArgumentError(f"{program.name}: the input {name!r} was given twice")
-    return [*pytrees, *in_order(program.name, names[len(pytrees) :], named)]
+    named, optional = split_optional(named, {spec.path for spec in program.optional_inputs})
+    given = [*pytrees, *in_order(program.name, names[len(pytrees) :], named)]
+    return [*given, optional] if optional else given
 
 
 def pytrees_to_leaves(
     program: Contents, skipped: int, pytrees: Sequence[Any], *, whole: bool
 ) -> list[Any]:
     """The leaves of the parameters after the first `skipped`: of all if `whole`, else of some."""
+    if pytrees and type(pytrees[-1]) is OptionalInputs:
+        return [*pytrees_to_leaves(program, skipped, pytrees[:-1], whole=whole), pytrees[-1]]
     parameters = program.parameters[skipped:]
     if len(pytrees) > len(parameters) or (whole and len(pytrees) < len(parameters)):
         bound = f" ({skipped} more are bound)" if skipped else ""

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import ifrt_py as ifrt
 from ifrt_onnxruntime import c_api, executable
-from ifrt_py import testing
-from onnx_models import ADD, COUNT, FOREVER, SHARES, keyed, model, program
+from ifrt_py import serving, testing
+from onnx_models import ADD, COUNT, FOREVER, SHARES, keyed, model, program, with_conditions
 
 ROW, ROWS = np.float32([[1, 2, 3]]), np.float32([[1, 2, 3], [4, 5, 6]])
 NON_ZERO = "where (float[n] x) => (int64[1,?] at) { at = NonZero(x) }"
@@ -123,7 +123,9 @@ def test_strings_stay_whole(client):
     words = ["", "héllo 🙂", "a\0b"]
     for given_as in (words, np.array(words), np.array(words, object), client.put(np.array(words))):
         assert np.asarray(join(given_as)).tolist() == [word * 2 for word in words]
-    for wrong in ([1, 2], np.arange(2), np.array([b"a"]), [None]):
+    missing = np.array(["a", None], np.dtypes.StringDType(na_object=None))
+    hidden = [np.arange(2)[0], "a"], [np.array(1.5)], [np.bytes_(b"a")], ["\ud800"], missing
+    for wrong in ([1, 2], np.arange(2), np.array([b"a"]), [None], *hidden):
         with pytest.raises(ifrt.InvalidArgumentError, match=r"\(a\) should be string\[n\]"):
             join(wrong)
 
@@ -293,3 +295,94 @@ def test_a_map_takes_its_declared_types(client, kind):
 def test_an_input_may_be_called_self(client):
     executable = client.compile(program("f (float[1,3] self) => (float[1,3] y) { y = Neg(self) }"))
     np.testing.assert_array_equal(executable(self=ROW), -ROW)
+
+
+def test_a_maps_keys_and_values_are_not_cast(client):
+    graph = """f (map(int64, float) m) => (float[1,2] y) {
+        y = ai.onnx.ml.DictVectorizer<int64_vocabulary = [1, -1]>(m) }"""
+    executable = client.compile(program(graph))
+    assert np.asarray(executable({np.int32(-1): np.float32(2), 1: 3})).tolist() == [[3, 2]]
+    assert np.asarray(executable({np.int64(1): np.float64(0.5)})).tolist() == [[0.5, 0]]
+    wrong = [{key: 1.0} for key in (2**64 - 1, np.uint64(2**64 - 1), True, 1.0, "1", None)]
+    wrong += [{1: value} for value in (1e300, 1e-300, 2**24 + 1, True, 1j, "1", [1.0])]
+    for each in wrong:
+        with pytest.raises(ifrt.InvalidArgumentError, match="in a map does not fit"):
+            executable.execute([each]).wait()
+    words = graph.replace("int64", "string").replace("[1, -1]", '["1", "b"]')
+    for key in 1, b"b", np.int64(1):
+        with pytest.raises(ifrt.InvalidArgumentError, match="expected a str"):
+            client.compile(program(words)).execute([{key: 1.0}]).wait()
+
+
+SCALED = """scaled (float[n] x, float gain, float[n] shift) => (float[n] y)
+    <float gain = {2.0}, float[2] shift = {0.0, 0.0}> { z = Mul(x, gain) y = Add(z, shift) }"""
+
+
+def test_an_input_with_a_default_may_be_given_or_left_out(client, tmp_path):
+    client.compile(made := program(SCALED)).save(tmp_path / "saved.ifrt")
+    assert [[s.path for s in specs] for specs in (made.inputs, made.optional_inputs)] == [
+        ["x"],
+        ["gain", "shift"],
+    ]
+    x = np.float32([1, 2])
+    for scaled in client.compile(made), client.load(tmp_path / "saved.ifrt"):
+        for _ in range(3):  # the later ones are inline
+            np.testing.assert_array_equal(scaled(x), x * 2)
+            np.testing.assert_array_equal(scaled(x, gain=3), x * 3)
+            np.testing.assert_array_equal(scaled.bind(x)(shift=client.put(x)), x * 3)
+            np.testing.assert_array_equal(scaled.execute({"shift": x, "x": x}).wait()[0], x * 3)
+        with pytest.raises(ifrt.InvalidArgumentError, match=r"shift should be float32\[n\]"):
+            scaled(x, shift=np.ones(2))
+        with pytest.raises(ifrt.InvalidArgumentError, match="shift has n 1, and x has n 2"):
+            scaled(x, shift=x[:1])
+    assert not ifrt.Program.from_onnx(model(SCALED, opset=8, ir_version=3)).optional_inputs
+
+
+def test_a_queue_takes_an_input_with_a_default_once_it_is_an_ordinary_one(client, tmp_path):
+    named = {"x": np.float32([1, 2]), "gain": np.float32(3)}
+    remedy = r"ordinary input with .*dims=\{'gain': \(\)\}"
+    with (
+        serving.Queue(client.compile(program(SCALED))) as queue,
+        pytest.raises(ifrt.InvalidArgumentError, match=remedy),
+    ):
+        queue.submit(named).result()
+    program(SCALED, gain=()).save(tmp_path / "saved.ifrt")
+    with serving.Queue(client.load(tmp_path / "saved.ifrt")) as queue:
+        np.testing.assert_array_equal(queue.submit(named).result()[0], [3, 6])
+
+
+def test_a_request_that_runs_out_of_memory_fails_alone(client):
+    zeros = "f (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }"
+    executable = client.compile(program(zeros))
+    for size in 2**18, 2**22, 2**24:  # each needs more than any before it
+        with pytest.raises(ifrt.ResourceExhaustedError):
+            executable.execute([np.int64([2**56])]).wait()
+        assert executable(np.int64([size])).shape == (size,)
+
+
+def test_conditions_on_sizes_hold_on_every_path(client, tmp_path):
+    with_conditions(ADD, ["<=", ["size", 0, 0], 4], ["!=", ["size", 1, 0], 3]).save(
+        path := tmp_path / "saved.ifrt"
+    )
+    loaded = ifrt.Program.load(path)
+    assert list(map(str, loaded.conditions)) == ["batch <= 4", "batch != 3"]
+    add, rows = client.compile(loaded), lambda count: np.ones((count, 3), "f4")
+    with serving.Queue(add, batching=serving.Batching()) as queue:
+        calls = [
+            lambda x: add(x, x),
+            lambda x: add.bind(x)(x),
+            lambda x: add.execute_for([ifrt.Request()], [x, x]).wait()[0],
+            lambda x: queue.submit([x, x]).result()[0],
+            lambda x: serving.Buckets(client, loaded, sizes={"batch": (2, 4)})(x, x),
+        ]
+        for call in calls:
+            for count in 2, 2, 4, 4:  # the repeated ones take the fast path
+                np.testing.assert_array_equal(call(rows(count)), rows(count) * 2)
+            for count, cause in (3, "only for batch != 3"), (5, "only for batch <= 4"):
+                with pytest.raises(ifrt.InvalidArgumentError, match=cause):
+                    call(rows(count))
+        # Together these would break both conditions.
+        tickets = [queue.submit([rows(1) * n, rows(1)]) for n in range(40)]
+        assert [int(np.asarray(t.result()[0])[0, 0]) for t in tickets] == list(range(1, 41))
+    with pytest.raises(ifrt.InvalidArgumentError, match="only for batch <= 4"):
+        ifrt.Program.from_onnx(loaded.bytecode, dims={"batch": 5})

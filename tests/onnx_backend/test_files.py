@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ifrt_py as ifrt
-from onnx_models import ADD, SHARES, model, program, with_weights
+from onnx_models import ADD, SHARES, model, program, with_conditions, with_weights
 
 X = np.arange(64, dtype=np.float32).reshape(2, 32)
 FIXTURE = Path(__file__).parent / "fixtures/dense.v2.ifrt"
@@ -183,6 +183,85 @@ def test_a_model_in_hugging_faces_cache_has_its_data_behind_a_link(client, tmp_p
         (snapshot / name).symlink_to((path.parent / name).rename(path.parent / name[::-1]))
     executable = client.compile(ifrt.Program.from_onnx(snapshot / "dense.onnx"))
     np.testing.assert_array_equal(executable(X), X @ weights)
+
+
+@pytest.mark.parametrize("shared", [["dense.data"], ["dense.onnx"], ["dense.onnx", "dense.data"]])
+def test_hugging_faces_cache_may_keep_files_in_blobs_that_all_share(client, tmp_path, shared):
+    path, weights = save_external(tmp_path / "made")
+    repository = tmp_path / "hub/models--a--b"
+    (snapshot := repository / "snapshots/0/onnx").mkdir(parents=True)
+    (repository / "blobs").mkdir()
+    for name, digest in ("dense.onnx", "a1" * 32), ("dense.data", "b2" * 32):
+        blob = (path.parent / name).rename(repository / "blobs" / digest)
+        (snapshot / name).symlink_to(blob)
+        if name in shared:
+            (folder := tmp_path / "hub/blobs" / digest[:2]).mkdir(parents=True)
+            blob.symlink_to(blob.rename(folder / digest))
+    executable = client.compile(ifrt.Program.load(snapshot / "dense.onnx"))
+    np.testing.assert_array_equal(executable(X), X @ weights)
+
+    (tmp_path / "hub/token").write_bytes(weights.tobytes())
+    blob.unlink()
+    blob.symlink_to(tmp_path / "hub/token")
+    with pytest.raises(ifrt.InvalidArgumentError, match="outside the model's folder"):
+        ifrt.Program.load(snapshot / "dense.onnx")
+
+
+def test_outputs_with_only_a_name_get_their_types(client, tmp_path):
+    made, weights = with_weights()
+    made.opset_import.add(domain="com.microsoft", version=1)
+    made.graph.node.extend(
+        [
+            onnx.helper.make_node("Gelu", ["y"], ["only_in_runtime"], domain="com.microsoft"),
+            onnx.helper.make_node("Size", ["y"], ["count"]),
+            onnx.helper.make_node("SequenceConstruct", ["x", "y"], ["both"]),
+        ]
+    )
+    made.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("only_in_runtime", "both"))
+    made.graph.output.append(onnx.helper.make_tensor_value_info("count", 0, None))
+    onnx.save(made, tmp_path / "dense.onnx", save_as_external_data=True)
+    ifrt.Program.from_onnx(tmp_path / "dense.onnx").save(tmp_path / "saved.ifrt")
+    executable = client.load(tmp_path / "saved.ifrt")
+    assert str(executable.outputs[1]) == "float32[batch,32]"
+    outputs = executable(X)
+    np.testing.assert_array_equal(outputs.only_in_runtime, X @ weights)
+    np.testing.assert_array_equal(np.asarray(outputs.both)[0], X)
+    assert np.asarray(outputs[3]) == 64
+
+
+def test_a_whole_model_that_cannot_be_opened_is_not_called_damaged():
+    untyped, sparse, dangling = model(ADD), model(ADD), model(ADD)
+    untyped.graph.input[0].ClearField("type")
+    sparse.graph.input[0].type.CopyFrom(onnx.helper.make_sparse_tensor_type_proto(1, [2, 3]))
+    dangling.graph.output.add(name="typo")
+    for made, cause in (untyped, "'x' has no type"), (sparse, "sparse"), (dangling, "'typo'"):
+        with pytest.raises(ifrt.CompileError, match=cause) as caught:
+            ifrt.Program.from_onnx(made)
+        assert "not a whole" not in str(caught.value)
+
+
+def test_a_large_weight_that_decides_shapes_compiles(client):
+    made = model("f (float[9000] x) => (seq(float[1]) y) { y = SplitToSequence(x, split) }")
+    made.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(9000, np.int64), "split"))
+    pieces = client.compile(ifrt.Program.from_onnx(made))(np.arange(9000, dtype="f4"))
+    assert np.concatenate(np.asarray(pieces)).tolist() == list(range(9000))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [["eval", 1], ["size", 9, 0], ["size", 0], ["size", "x", 0], [], "1", [[], 1], None],
+)
+def test_a_condition_that_is_none_is_refused(condition):
+    with pytest.raises(ifrt.CompileError, match="ONNX model"):
+        with_conditions(ADD, condition)
+
+
+def test_conditions_of_version_1_open_and_later_ones_are_refused(client):
+    stored = ifrt.Program.load(FIXTURE.with_name("conditions.v1.ifrt"))
+    assert list(map(str, stored.conditions)) == ["(batch % 2) == 0", "batch <= 8"]
+    np.testing.assert_array_equal(client.compile(stored)(X[:, :2]), X[:, :2] * 2)
+    with pytest.raises(ifrt.CompileError, match="later release; upgrade"):
+        with_conditions(ADD, version=2)
 
 
 def test_a_saved_program_keeps_its_names_and_dims(client, tmp_path):

@@ -76,8 +76,7 @@ def _tensors(message: Message, kind: str) -> Iterator[Tensor]:
 def _path(tensor: Tensor, model: Path) -> Path:
     if stays_inside(tensor.location):
         path = (model.parent / tensor.location).resolve()
-        # In Hugging Face's cache, the model and its data are both links into one other folder.
-        if path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent:
+        if path.is_relative_to(model.parent.resolve()) or path.parent in _linked(model, path):
             if path.is_file():
                 return path
             raise NotFoundError(
@@ -88,3 +87,13 @@ def _path(tensor: Tensor, model: Path) -> Path:
         f"{model} keeps {tensor.name!r} in {tensor.location!r}, which is outside the model's "
         "folder and is not read; save the model with its data beside it"
     )
+
+
+def _linked(model: Path, data: Path) -> Iterator[Path]:
+    """The other folders in which the file `data` may really be, if a link leads to it."""
+    yield model.resolve().parent
+    # Hugging Face's cache keeps a file in its repository's blobs, or in those that all share.
+    for folder in model.parent.resolve().parents:
+        if folder.name == "snapshots":
+            yield folder.parent / "blobs"
+            yield folder.parent.parent / "blobs" / data.name[:2]

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -14,21 +14,23 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
-from ifrt_py.core import checks, dimensions
+from ifrt_py.core import checks, conditions, dimensions
 from ifrt_py.core.array import ArraySpec
-from ifrt_py.core.errors import Error, InvalidArgumentError, UnavailableError, not_found
+from ifrt_py.core.errors import Error, InvalidArgumentError, not_found
 from ifrt_py.program import other_files
 from ifrt_py.program.contents import Contents, NotAProgramError
-from ifrt_py.program.onnx import external_data
+from ifrt_py.program.onnx import external_data, libraries, untyped_outputs
 from ifrt_py.program.structure import PlainStructure
 from ifrt_py.system import files
 from ifrt_py.system.protobuf import Message
 
 Dims: TypeAlias = Mapping[str, int | str | Sequence[int | str | None]]
 
-_GRAPH, _OPSETS = 7, 8
+CONDITIONS_KEY, CONDITIONS_VERSION = "ifrt.conditions", 1
+
+_IR_VERSION, _GRAPH, _OPSETS, _METADATA = 1, 7, 8, 14
 _NODES, _INITIALIZERS, _INPUTS, _OUTPUTS, _SPARSE_INITIALIZERS = 1, 5, 11, 12, 15
-_TENSOR, _SEQUENCE, _MAP, _OPTIONAL = 1, 4, 5, 9
+_TENSOR, _SEQUENCE, _MAP, _SPARSE, _OPTIONAL = 1, 4, 5, 8, 9
 _ELEMENT_TYPES = """
     float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 complex64
     complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4
@@ -62,9 +64,15 @@ def from_file(data: bytes, path: files.FilePath | None) -> Contents:
     """The program in `data`, with the external data that lies beside `path`."""
     subject = "the model" if path is None else str(path)
     try:
+        if names := _untyped_outputs(data):
+            data = untyped_outputs.with_types(parse(data), names, subject)
         program = describe(data)
         tensors = external_data.tensors_of(data)
-    except (ValueError, TypeError, RecursionError) as error:
+    except _UnsupportedError as error:
+        raise NotAProgramError(f"{subject} cannot be opened: in this ONNX model, {error}") from None
+    except Error:
+        raise
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise NotAProgramError(
             f"{subject} is not a whole ONNX model: {error}; download or export it again"
         ) from error
@@ -76,15 +84,13 @@ def from_file(data: bytes, path: files.FilePath | None) -> Contents:
 
 def describe(data: bytes) -> Contents:
     """The program in a model, less its external data. Raises `ValueError` if it is damaged."""
-    model = Message(data)
-    if len(model.all(_GRAPH)) != 1 or not model.all(_OPSETS):
-        raise ValueError("it is cut short, or lacks its graph or its opset")
-    graph = model.child(_GRAPH)
+    graph = _graph(model := Message(data))
     weights = graph.children(_INITIALIZERS)
     weights += [sparse.child(1) for sparse in graph.children(_SPARSE_INITIALIZERS)]
-    # Older exporters list the weights among the inputs too.
-    given = {tensor.text(8) for tensor in weights}
-    inputs = tuple(spec_of(value) for value in graph.children(_INPUTS) if value.text(1) not in given)
+    given, listed = {tensor.text(8) for tensor in weights}, graph.children(_INPUTS)
+    inputs = tuple(spec_of(value) for value in listed if value.text(1) not in given)
+    # Before version 4, every weight had to be listed among the inputs, and was still a constant.
+    with_default = [v for v in listed if v.text(1) in given and model.one(_IR_VERSION) >= 4]
     outputs = tuple(map(spec_of, graph.children(_OUTPUTS)))
     names = [spec.path for spec in outputs]
     result = "*" if len(names) == 1 else ["namedtuple Outputs", names, ["*"] * len(names)]
@@ -101,6 +107,20 @@ def describe(data: bytes) -> Contents:
         parameters=(PlainStructure.leaf(),) * len(inputs),
         parameter_names=tuple(spec.path for spec in inputs),
         result=PlainStructure(result),
+        optional_inputs=tuple(spec_of(v) for v in with_default if v.child(2).child(_TENSOR).one(1)),
+        conditions=_conditions(model, inputs),
+    )
+
+
+def with_required(program: Contents, names: Container[str]) -> Contents:
+    """`program` with those of its optional inputs as its last ordinary ones."""
+    required = [spec for spec in program.optional_inputs if spec.path in names]
+    return attrs.evolve(
+        program,
+        inputs=(*program.inputs, *required),
+        parameters=(*program.parameters, *[PlainStructure.leaf()] * len(required)),
+        parameter_names=(*program.parameter_names, *(spec.path for spec in required)),
+        optional_inputs=tuple(spec for spec in program.optional_inputs if spec.path not in names),
     )
 
 
@@ -110,8 +130,9 @@ def with_dims(program: Contents, dims: Dims | None) -> Contents:
         return program
     if not isinstance(dims, Mapping):
         raise InvalidArgumentError(f"dims should be a dict, such as {{'batch': 1}}, got {dims!r}")
-    specs = (*program.inputs, *program.outputs)
     shapes = {key: value for key, value in dims.items() if isinstance(value, tuple | list)}
+    program = with_required(program, shapes)
+    specs = (*program.inputs, *program.outputs)
     sizes = {key: _size(key, value) for key, value in dims.items() if key not in shapes}
     names = {size for spec in specs for size in spec.shape if isinstance(size, str)}
     for keys, kind, known in (
@@ -133,7 +154,14 @@ def with_dims(program: Contents, dims: Dims | None) -> Contents:
                 f"{program.name}: {old.path} is {old} in the model, so it cannot be {new}; "
                 "export the model again with that shape"
             )
-    return attrs.evolve(program, inputs=inputs, outputs=tuple(map(changed, program.outputs)))
+    if found := conditions.violation(program.conditions, [spec.shape for spec in inputs]):
+        raise InvalidArgumentError(f"{program.name}: {inputs[found[0]].path} {found[1]}")
+    return attrs.evolve(
+        program,
+        inputs=inputs,
+        outputs=tuple(map(changed, program.outputs)),
+        optional_inputs=tuple(map(changed, program.optional_inputs)),
+    )
 
 
 def fingerprint(program: Contents) -> str:
@@ -156,12 +184,12 @@ def op_counts(data: bytes) -> dict[str, int]:
 def parse(data: bytes) -> Any:
     """An `onnx.ModelProto`."""
     with _as_damage():
-        return _onnx().ModelProto.FromString(data)
+        return libraries.onnx().ModelProto.FromString(data)
 
 
 def text(data: bytes) -> str:
     """The model in ONNX's own notation, with each weight as an input, so without its values."""
-    onnx, model = _onnx(), parse(data)
+    onnx, model = libraries.onnx(), parse(data)
     with _as_damage():
         return _text(onnx, model)
 
@@ -188,12 +216,34 @@ def _as_damage() -> Iterator[None]:
         raise NotAProgramError(f"the ONNX model is damaged: {error}; export it again") from error
 
 
-def _onnx() -> Any:
-    try:
-        import onnx
-    except ModuleNotFoundError as error:
-        raise UnavailableError('this needs the onnx package: pip install ".[onnx]"') from error
-    return onnx
+class _UnsupportedError(ValueError):
+    """The model is whole, and has something that this release cannot take."""
+
+
+def _graph(model: Message) -> Message:
+    if len(model.all(_GRAPH)) != 1 or not model.all(_OPSETS):
+        raise ValueError("it is cut short, or lacks its graph or its opset")
+    return model.child(_GRAPH)
+
+
+def _untyped_outputs(data: bytes) -> list[str]:
+    return [v.text(1) for v in _graph(Message(data)).children(_OUTPUTS) if _is_untyped(v)]
+
+
+def _is_untyped(value: Message) -> bool:
+    kind = value.child(2)
+    return not kind.child(_TENSOR).one(1) and {f.number for f in kind.fields} <= {_TENSOR}
+
+
+def _conditions(model: Message, inputs: Sequence[ArraySpec]) -> tuple[conditions.Condition, ...]:
+    """`from_torch` keeps them in the model's metadata, so they go wherever the model goes."""
+    entries = {entry.text(1): entry.text(2) for entry in model.children(_METADATA)}
+    if CONDITIONS_KEY not in entries:
+        return ()
+    stored = json.loads(entries[CONDITIONS_KEY])
+    if stored["version"] != CONDITIONS_VERSION:
+        raise _UnsupportedError("the conditions on sizes are from a later release; upgrade ifrt-py")
+    return tuple(conditions.Condition.of(each, inputs) for each in stored["conditions"])
 
 
 def _check_kind(subject: files.FilePath, head: bytes) -> None:
@@ -214,8 +264,13 @@ def spec_of(value: Message) -> ArraySpec:
     if kind.all(_MAP) or kind.all(_OPTIONAL):
         return ArraySpec((), object, name)
     tensor, known = kind.child(_TENSOR), _ELEMENT_TYPES.split()
+    if _is_untyped(value):
+        remedy = "give it one with onnx.helper.make_tensor_value_info"
+        raise _UnsupportedError(f"{name!r} has no type; {remedy}")
+    if kind.all(_SPARSE):
+        raise _UnsupportedError(f"{name!r} is a sparse tensor; export it as a dense one")
     if not 1 <= tensor.one(1) <= len(known):
-        raise ValueError(f"{name!r} has no type, or one that this release does not know")
+        raise _UnsupportedError(f"{name!r} has a type that this release does not know; cast it")
     sizes = map(_dimension, tensor.child(2).children(1)) if tensor.all(2) else dimensions.ANY_RANK
     return ArraySpec(sizes, dtype_of(tensor.one(1)), name)
 

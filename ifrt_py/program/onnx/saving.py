@@ -29,6 +29,7 @@ def to_archive(program: Contents) -> Archive:
         "format": "onnx",
         "name": program.name,
         "inputs": list(map(_to_json, program.inputs)),
+        "optional_inputs": list(map(_to_json, program.optional_inputs)),
         "outputs": list(map(_to_json, program.outputs)),
         "donated_inputs": program.donated_inputs,
         "parameters": [parameter.outline for parameter in program.parameters],
@@ -47,12 +48,16 @@ def from_archive(stored: Archive, path: FilePath) -> Contents:
         if not all(map(external_data.stays_inside, locations)):
             raise ValueError("its external data is outside the model's folder")
         data = {location: stored.sections[_DATA + location] for location in sorted(locations)}
+        plain = model.with_required(plain, {each["path"] for each in description["inputs"]})
         inputs = _from_json(plain.inputs, description["inputs"])
+        # Files of earlier releases do not list these.
+        optional = description.get("optional_inputs", map(_to_json, plain.optional_inputs))
         program = attrs.evolve(
             plain,
             name=str(description["name"]),
             external_data=MappingProxyType(data),
             inputs=inputs,
+            optional_inputs=_from_json(plain.optional_inputs, list(optional)),
             outputs=_from_json(plain.outputs, description["outputs"]),
             donated_inputs=tuple(range(len(inputs))[i] for i in description["donated_inputs"]),
             parameters=tuple(map(PlainStructure, description["parameters"])),
