@@ -56,6 +56,8 @@ class Target:
             return None
         is_exiting = self.client is None and adoption.is_exiting()
         if state.refusal is not None and (self.is_instrument or is_exiting):
+            if self.is_instrument and is_exiting:
+                _say_unrecorded(state.refusal)
             return None
         state.check_open("ifrt.jit")
         return state
