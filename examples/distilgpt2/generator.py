@@ -42,7 +42,10 @@ class Generator:
         )
         prefill = functools.partial(model.prefill, capacity=capacity)
         sizes = {"length": prompt_sizes}
-        buckets = serving.Buckets(client, prefill, params, prompt, number, sizes=sizes)
+        # The cache that it gives holds the padding too, which `decode` overwrites before it looks.
+        buckets = serving.Buckets(
+            client, prefill, params, prompt, number, sizes=sizes, unchecked=True
+        )
         step = client.compile(program).bind(params, pack=True)
         weights = jax.tree.unflatten(jax.tree.structure(params), step.bound_arrays)
         self._prompts = serving.Queue(buckets.bind(weights, pack=True), max_in_flight=1)

@@ -20,7 +20,8 @@ from ifrt_py.held_request import as_one_request
 from ifrt_py.program import Program
 from ifrt_py.serving.bucket_compiler import BucketCompiler, OpenCompiler, Progress
 from ifrt_py.serving.isolation.cuts import Cut
-from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Padding, Proof
+from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Padding
+from ifrt_py.serving.isolation.proof import Proof
 from ifrt_py.serving.isolation.subject import Subject
 from ifrt_py.serving.layout import UNUSUAL, Bucket, Sizes
 from ifrt_py.serving.model import Model
@@ -71,7 +72,7 @@ class Buckets:
             self._compiler = OpenCompiler(client, fn, examples, sizes, options)
         compiler = self._compiler
         self._padding = None if checks.flag("unchecked", unchecked) else _padding_of(compiler)
-        proof = self._padding and Proof(self._padding, {}, _fixed_data(compiler, examples))
+        proof = Proof(self._padding, {}, _fixed_data(compiler, examples)) if self._padding else None
         if not on_demand:  # after the proof, so that a refusal is quick
             compiler.compile_all(progress)
         self._take((), 0, compiler.compiled, proof)

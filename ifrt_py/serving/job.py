@@ -1,9 +1,10 @@
 """A request, from its submission to the end of its ticket."""
 
 import enum
+import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ifrt_py.core import outcomes
@@ -79,17 +80,6 @@ class Job:
     def request(self) -> Request:
         return self.held.request
 
-    def shared_failure(self, error: BaseException) -> Error:
-        """For an execution that served others too. The error's text may quote their data."""
-        is_ours = isinstance(error, Error) and type(error).__module__ == Error.__module__
-        kind: Any = type(error) if is_ours else ExecutionError
-        own: Error = kind(
-            f"{self.label} failed in an execution that it shared with other requests; "
-            "that execution's record has the cause"
-        )
-        outcomes.mark(own, "failed")
-        return own
-
     def overdue(self) -> DeadlineExceededError:
         """The error for a deadline that passes at this stage."""
         fate = "it was never launched"
@@ -100,3 +90,25 @@ class Job:
         return DeadlineExceededError(
             f"{self.label} did not finish within {self.timeout:g} s; {fate}"
         )
+
+
+def shared_failures(jobs: Iterable[Job], error: BaseException) -> dict[Job, Error]:
+    """For an execution that served them all. The text may quote any one's data, so it is logged."""
+    logging.getLogger("ifrt_py").error("an execution for several requests failed: %s", error)
+    return {
+        job: failure_like(
+            error,
+            f"{job.label} failed in an execution that it shared with other requests; "
+            "the service's log has the cause",
+        )
+        for job in jobs
+    }
+
+
+def failure_like(error: BaseException, message: str) -> Error:
+    """An error of the same class, if that is one of ours."""
+    is_ours = isinstance(error, Error) and type(error).__module__ == Error.__module__
+    kind: Any = type(error) if is_ours else ExecutionError
+    own: Error = kind(message)
+    outcomes.mark(own, "failed")
+    return own

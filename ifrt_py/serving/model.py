@@ -12,7 +12,7 @@ from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.executable import LoadedExecutable
 from ifrt_py.program import Program
 from ifrt_py.serving import open_program
-from ifrt_py.serving.isolation.padding import Proof
+from ifrt_py.serving.isolation.proof import Proof
 from ifrt_py.serving.layout import Bucket, Item, Layout, Sizes
 from ifrt_py.serving.padded import Padded
 

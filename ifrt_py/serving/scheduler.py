@@ -16,7 +16,7 @@ from ifrt_py.core.errors import (
 from ifrt_py.serving.backlog import Backlog, SortedJobs
 from ifrt_py.serving.batching import Batching, gather
 from ifrt_py.serving.isolation.subject import has_side_effects
-from ifrt_py.serving.job import Job, Stage
+from ifrt_py.serving.job import Job, Stage, shared_failures
 from ifrt_py.serving.model import Model
 
 # Under overload, waking for each deadline by itself would take the processor from the model.
@@ -177,12 +177,13 @@ class Scheduler:
         If that would repeat a side effect, they all end, without the text, which may be another's.
         """
         is_final = len(jobs) > 1 and has_side_effects(self.model.sample.program)
+        final = shared_failures(jobs, error) if is_final else {}
         with self._lock:
             for job in jobs:
                 if len(jobs) == 1:
                     self.end(job, error)
-                elif is_final and job.stage is Stage.LAUNCHED:
-                    self.end(job, job.shared_failure(error))
+                elif final and job.stage is Stage.LAUNCHED:
+                    self.end(job, final[job])
                 elif job.stage is not Stage.ENDED:
                     job.alone = True
                     if job.stage is Stage.LAUNCHED:

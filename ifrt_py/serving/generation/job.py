@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
 import numpy.typing as npt
 
-from ifrt_py.core import outcomes
 from ifrt_py.core.errors import CancelledError, DeadlineExceededError, Error, ExecutionError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.executable import LoadedExecutable
-from ifrt_py.serving.job import Job, Stage
+from ifrt_py.serving.job import Job, Stage, failure_like
 from ifrt_py.serving.layout import Item
 from ifrt_py.serving.scheduler import Scheduler
 from ifrt_py.system.latch import Latch
@@ -66,11 +64,8 @@ class Generation(Job):
         """For an execution that served it alone."""
         cause = error.__cause__ or error
         gist = str(cause).strip().rpartition("\n")[2]
-        is_ours = isinstance(error, Error) and type(error).__module__ == Error.__module__
-        kind: Any = type(error) if is_ours else ExecutionError
-        own: Error = kind(f"{self.label} failed: {type(cause).__name__}: {gist}")
+        own = failure_like(error, f"{self.label} failed: {type(cause).__name__}: {gist}")
         own.__cause__ = cause
-        outcomes.mark(own, "failed")
         return own
 
     def overdue(self) -> DeadlineExceededError:

@@ -12,7 +12,7 @@ from ifrt_py.serving.generation.device_state import DeviceState
 from ifrt_py.serving.generation.job import Generation, Line
 from ifrt_py.serving.generation.programs import Programs, Shape
 from ifrt_py.serving.generation.sizes import round_up
-from ifrt_py.serving.job import Job, Stage
+from ifrt_py.serving.job import Job, Stage, shared_failures
 
 # While others stream, a chunk may take as long as this many steps, unless it is the smallest.
 LONGEST_STALL = 2
@@ -198,9 +198,12 @@ class Runner:
         for each in lost:
             self._launched.remove(each)
             self._line.stop_paying(each.payers)
-        is_shared = len(set(jobs)) > 1
-        for job in jobs:
-            self._line.end(job, job.shared_failure(cause) if is_shared else job.failure(cause))
+        if len(set(jobs)) > 1:
+            errors = shared_failures(jobs, cause)
+        else:
+            errors = {job: job.failure(cause) for job in jobs}
+        for job, error in errors.items():
+            self._line.end(job, error)
         state.lose()
 
     def _using(self, state: DeviceState) -> list[_Launched]:

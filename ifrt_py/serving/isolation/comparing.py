@@ -1,7 +1,9 @@
 """Compares the outcomes of two runs, and finds the op at which they part."""
 
 import collections
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -69,18 +71,29 @@ def first_to_differ(padded: Run, alone: Run) -> str | None:
     """
     made = collections.defaultdict(list)
     for op, results in padded.log or ():
-        made[op] += results
+        for index, value in enumerate(results):
+            made[op, index].append(value)
     everything = run.symbols_of([value for results in made.values() for value in results])
-    own = [(op, run.symbols_of(results)) for op, results in alone.log or ()]
-    computes = (op for op, mine in own if not np.isin(mine, everything).all())
-    picks = (op for op, mine in own if not np.isin(mine, run.symbols_of(made[op])).all())
+    there = functools.cache(lambda key: run.symbols_of(made[key]))
+    own = [
+        ((op, index), run.symbols_of([value]))
+        for op, results in alone.log or ()
+        for index, value in enumerate(results)
+    ]
+    computes = (key[0] for key, mine in own if not _are_among(mine, everything))
+    picks = (key[0] for key, mine in own if not _are_among(mine, there(key)))
     return next(computes, None) or next(picks, None)
+
+
+def _are_among(symbols: Terms, ordered: Terms) -> bool:
+    places = np.searchsorted(ordered, symbols)
+    return bool((places < len(ordered)).all() and (ordered[places] == symbols).all())
 
 
 def first_to_mix(plain: Run, shifted: Run, rows: int) -> str | None:
     """The same for two runs of one program, the second with each row one place further on."""
-    pairs = [
-        (op, *aligned([before, after]))
+    pairs: list[Any] = [
+        (op, *(part.terms[None] for part in aligned([before, after])))
         for (op, olds), (_, news) in zip(plain.log or (), shifted.log or (), strict=False)
         for before, after in zip(olds, news, strict=False)
         if before.shape == after.shape and isinstance(before, Symbolic) and 0 not in before.shape
@@ -95,8 +108,7 @@ def first_to_mix(plain: Run, shifted: Run, rows: int) -> str | None:
         steps = [(a, n) for a, size in enumerate(before.shape) for n in {0, 1, size // rows}]
         return any((np.roll(before, n, axis) == after).mean() >= least for axis, n in steps)
 
-    for test in is_kept, is_shifted:
-        for op, before, after in pairs:
-            if not test(before.terms[None], after.terms[None]):
-                return op
-    return None
+    tests = is_kept, is_shifted
+    failing = (op for test in tests for op, before, after in pairs if not test(before, after))
+    # With two rows, a swap looks like the shift.
+    return next(failing, pairs[-1][0] if pairs else None)

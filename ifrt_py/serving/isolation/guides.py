@@ -4,15 +4,14 @@ A model that goes by one is right only if it points inside the request. So the c
 for it, and each request is held to the range that was tried.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.program import Program
 from ifrt_py.serving.isolation.run import Run
-from ifrt_py.serving.padded import Padded
+from ifrt_py.serving.isolation.subject import Subject
 
 _ANY_TOKEN = 99
 
@@ -63,18 +62,16 @@ class Guide(NamedTuple):
             )
 
 
-def candidates(
-    program: Program, inputs: Sequence[Padded | None], dimension: str, run: Run, bound: int
-) -> Iterator[Guide]:
+def candidates(subject: Subject, dimension: str, run: Run, bound: int) -> Iterator[Guide]:
     """The widest first. `run` is one in which the padding was not hidden without a guide."""
     if not (run.blind_accesses or run.compares_places):
         return
     lengths, masks = [], []
-    for index, (spec, declared) in list(enumerate(zip(program.inputs, inputs, strict=True)))[
-        bound:
-    ]:
+    for index in range(bound, len(subject.specs)):
+        spec, declared = subject.specs[index], subject.inputs[index]
         if declared is not None and dimension in declared.shape:
-            if run.blind_accesses and declared.fill == 0 and spec.dtype.kind in "biuf":
+            may_be_mask = spec.dtype.kind in "biu" or "mask" in spec.path.lower()
+            if run.blind_accesses and declared.fill == 0 and may_be_mask:
                 masks.append((index, declared.shape.index(dimension), spec.dtype.kind in "iu"))
         elif spec.dtype.kind in "iu" and len(spec.shape) <= 2 and not spec.key_impl:
             lengths.append(index)

@@ -38,7 +38,8 @@ def keeps_rows_apart(
         rows: The dimensions that count rows. They have one size.
         axes: That of the rows in each output.
     """
-    count, verdicts = sizes[rows[0]], []
+    count = sizes[rows[0]]
+    verdicts: list[bool] = []
     inputs = [
         next((a for a, name in enumerate(each.shape) if name in rows), None) if each else None
         for each in subject.inputs
@@ -70,16 +71,16 @@ def ignores_padding(
     """Whether requests get the same in `bucket` as at their own sizes, up to rounding."""
     verdicts: list[bool] = []
     for number in range(len(_DRAWS)):
-        args = _made_up(subject, real, weights, number)
+        args = _made_up(subject, real, weights, number, least=1)  # a mask must not hide all
         with _unless_refused():
             alone = _executed(subject, real, args)
             verdicts.append(False)  # if it fails only with the padding
             padded = _executed(subject, bucket, _padded(subject, args, bucket))
-            verdicts[-1] = all(map(_close, alone, map(cut_out, padded, cuts)))
+            verdicts[-1] = all(map(_agree, alone, padded, cuts))
     return bool(verdicts) and all(verdicts)
 
 
-def padding_stays_finite(
+def stays_finite(
     subject: Subject, real: Sizes, bucket: Sizes, cuts: Sequence[Cut], weights: Weights
 ) -> bool:
     """A mask that multiplies or adds does not hide NaN, which only the weights can rule out."""
@@ -105,18 +106,24 @@ def _executed(subject: Subject, sizes: Sizes, args: list[Any]) -> list[HostArray
     return list(map(arguments.to_host, subject.execute(sizes, args)))
 
 
-def _made_up(subject: Subject, sizes: Sizes, weights: Weights, number: int) -> list[Any]:
+def _made_up(
+    subject: Subject, sizes: Sizes, weights: Weights, number: int, least: int = 0
+) -> list[Any]:
     chance, specs = np.random.default_rng(number), subject.specs
     return [
-        weights[index] if index in weights else _array(chance, shape, spec.dtype, number)
+        weights[index] if index in weights else _array(chance, shape, spec.dtype, number, least)
         for index, (spec, shape) in enumerate(zip(specs, subject.shapes(sizes), strict=True))
     ]
 
 
-def _array(chance: Any, shape: Sequence[int], dtype: DType, number: int) -> HostArray:
+def _array(chance: Any, shape: Sequence[int], dtype: DType, number: int, least: int) -> HostArray:
     floats, integers = _DRAWS[number % len(_DRAWS)]
     is_float = arguments.kind_of(dtype) in "fc"
-    drawn = chance.uniform(*floats, shape) if is_float else chance.integers(*integers, shape)
+    drawn = (
+        chance.uniform(*floats, shape)
+        if is_float
+        else chance.integers(*integers, shape).clip(least)
+    )
     return np.asarray(drawn).astype(dtype)
 
 
@@ -128,6 +135,14 @@ def _padded(subject: Subject, args: Sequence[Any], bucket: Sizes) -> list[Any]:
 
     each = zip(args, subject.inputs, subject.shapes(bucket), strict=True)
     return [grown(arg, declared, shape) if declared else arg for arg, declared, shape in each]
+
+
+def _agree(alone: HostArray, padded: HostArray, cut: Cut) -> bool:
+    if not alone.ndim == padded.ndim == len(cut):
+        return False
+    # An engine's state has the other slots too, even for a row alone.
+    own = tuple(part if type(part) is slice else slice(None) for part in cut)
+    return _close(alone[own], cut_out(padded, cut))
 
 
 def _same(first: HostArray, second: HostArray) -> bool:

@@ -1,5 +1,6 @@
 """Whether a row's outputs are the same whatever the other rows hold, and wherever it is."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -50,7 +51,7 @@ class Rows:
             self.subject.forget()
 
     def _of_open_program(self, weights: probes.Weights) -> str | None:
-        """One small trial stands for all sizes, unless the program compares a size with something."""
+        """One small trial stands for all sizes, unless the program compares a size with another."""
         misfit, is_first = None, True
         for size in OPEN_SIZES:
             trial = attrs.evolve(self, counts=_OPEN_COUNTS, sizes={**self.sizes, "": size})
@@ -69,20 +70,22 @@ class Rows:
 
     def _problem(self, weights: probes.Weights) -> tuple[str | None, bool]:
         """With whether it could be otherwise at larger sizes."""
-        cases, problems = [self._case(count) for count in self.counts], []
-        cases.append(self._case(self.counts[-1], shift=1))
+        cases = [*map(self._case, self.counts), self._case(self.counts[-1], shift=1)]
 
-        def decide() -> list[bool] | None:
+        @functools.cache
+        def decided() -> tuple[str | None, Run]:
             outcomes = [self.subject.evaluate(case, Run()) for case in cases]
             run = outcomes[-1].run
-            if problem := self._compared(cases, outcomes) or self._probed(run, weights):
-                problems.append(problem)
-            elif run.opaque is None:  # whose code is no part of the program's fingerprint
-                return [any(each.run.has_threshold for each in outcomes)]
-            return None
+            return self._compared(cases, outcomes, weights) or self._probed(run, weights), run
 
-        kept = self.subject.remembered(f"rows {self.axes}", cases, decide)
-        return next(iter(problems), None), kept is None or kept[0]
+        def to_keep() -> list[bool] | None:
+            problem, run = decided()
+            # An opaque op's code is no part of the program's fingerprint.
+            return None if problem or run.opaque else [run.has_threshold]
+
+        if (kept := self.subject.remembered(f"rows {self.axes}", cases, to_keep)) is not None:
+            return None, kept[0]
+        return decided()[0], decided()[1].has_threshold
 
     def _case(self, count: int, shift: int = 0) -> Case:
         """A shift by one, which brings in a new row and drops the last, shows any dependence.
@@ -93,7 +96,9 @@ class Rows:
         names = (self.dimension, *self.beside)
         return Case(sizes, {name: range(1 - shift, sizes[name] + 1 - shift) for name in names})
 
-    def _compared(self, cases: Sequence[Case], outcomes: Sequence[Outcome]) -> str | None:
+    def _compared(
+        self, cases: Sequence[Case], outcomes: Sequence[Outcome], weights: probes.Weights
+    ) -> str | None:
         for op, _ in outcomes[-1].run.effects if self.is_retried else ():
             return f"{op} has side effects, which a batch that fails would repeat"
         most = self.counts[-1]
@@ -102,7 +107,10 @@ class Rows:
             op = comparing.first_to_mix(plain, shifted, most) or "it"
             return f"{op} mixes rows, or treats them differently by their place"
         for index, (fewer, more) in enumerate(itertools.pairwise(outcomes[:-1])):
-            if not self._agree(fewer, more, self.counts[index], shift=0):
+            count = self.counts[index]
+            if not self._agree(fewer, more, count, shift=0) and not (
+                count == 1 and self._one_agrees(more, weights)
+            ):
                 runs = (self.subject.evaluate(cases[index + n], Run(log=[])).run for n in (1, 0))
                 return f"{comparing.first_to_differ(*runs) or 'it'} depends on the number of rows"
         return None
@@ -121,6 +129,19 @@ class Rows:
             ):
                 return False
         return True
+
+    def _one_agrees(self, more: Outcome, weights: probes.Weights) -> bool:
+        """For one row, the same thing is often computed in another way. See `Trial`."""
+        one, several = (self._case(count).sizes for count in self.counts[:2])
+        if self.subject.has_one_program:  # any other has been compared at its sizes by now
+            two = self.subject.evaluate(self._case(2), Run())
+            if not self._agree(two, more, 2, shift=0):
+                return False
+        cuts = [
+            tuple(slice(1 if axis == own else None) for axis in range(len(value.shape)))
+            for own, value in zip(self.axes, more.outputs, strict=True)
+        ]
+        return probes.ignores_padding(self.subject, one, several, cuts, weights)
 
     def _probed(self, run: Run, weights: probes.Weights) -> str | None:
         if run.opaque is None:

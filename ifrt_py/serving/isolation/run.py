@@ -36,6 +36,7 @@ class Run:
         opaque: An op whose code is out of sight, and was taken to treat elements apart.
         effects: The ops that act on the world, each with what it was given.
         has_masked: Whether a mask has hidden a symbol, which is right only if that is finite.
+        has_crossed: Whether an op brought together elements from along a spelled axis.
         has_stride: Whether an op skipped along a spelled axis, so that odd sizes may differ.
         has_threshold: Whether an op would act otherwise at a larger size.
         compares_places: Whether known places along a spelled axis were compared with a symbol.
@@ -49,6 +50,7 @@ class Run:
     opaque: str | None = None
     effects: list[tuple[str, list[Value]]] = attrs.Factory(list)
     has_masked: bool = False
+    has_crossed: bool = False
     has_stride: bool = False
     has_threshold: bool = False
     compares_places: bool = False

@@ -23,13 +23,19 @@ MASK_VALUE = -9984.0
 """The mildest that masks add to a score: BERT's -10,000, as bfloat16 rounds it."""
 
 _SYMBOL = np.uint64(0x7FF8 << 48)
+_SIGN = np.uint64(1 << 63)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF, _SPARE, _PAYLOAD, _ONE = map(np.uint64, (32, 15, 51, 1))
 
 
 def of_numbers(array: Any) -> Terms:
-    floats = np.asarray(np.asarray(array).astype(np.float64) + 0.0)  # which has no -0.0
-    return np.where(floats != floats, NAN, floats.view(np.uint64))
+    """An integer that a float64 cannot hold becomes a symbol."""
+    given = np.asarray(array)
+    floats = np.asarray(given.astype(np.float64) + 0.0)  # which has no -0.0
+    own = np.where(floats != floats, NAN, floats.view(np.uint64))
+    if given.dtype.kind in "iu" and given.itemsize == 8 and (is_huge := abs(floats) >= 2**53).any():
+        return np.where(is_huge, symbol("integer", given.astype(np.uint64)), own)
+    return own
 
 
 def numbers(terms: Terms) -> npt.NDArray[np.float64]:
@@ -42,7 +48,7 @@ def is_symbol(terms: Terms) -> Flags:
 
 
 def has_mark(terms: Terms, mark: np.uint64) -> Flags:
-    return is_symbol(terms) & (terms & mark != ZERO)
+    return np.asarray(terms & (mark | _SIGN | _SYMBOL) == mark | _SYMBOL)
 
 
 def is_masked(terms: Terms) -> Flags:

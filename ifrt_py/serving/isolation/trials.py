@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ifrt_py.serving.isolation import comparing
+from ifrt_py.core.errors import CompileError
+from ifrt_py.serving.isolation import comparing, probes
 from ifrt_py.serving.isolation.cuts import Cut
 from ifrt_py.serving.isolation.run import Run
 from ifrt_py.serving.isolation.subject import PADDING, Case, Outcome, Sizes, Subject
+from ifrt_py.serving.isolation.values import Constant
 
 
 class Finding(NamedTuple):
@@ -30,7 +32,7 @@ class Trial:
 
     def finding(self, given: Mapping[int, Any]) -> Finding:
         """`given` is as in `Case`. Raises `UndecidedError` or `CompileError` if there is none."""
-        found = functools.cache(lambda: self._finding(given))
+        found = functools.cache(lambda: self._probed_at_one(self._finding(given), given))
 
         def to_keep() -> list[Any] | None:
             cuts, run = found()
@@ -43,16 +45,16 @@ class Trial:
             return found()
         return Finding([tuple(map(slice, shape)) for shape in kept[0]], Run(**kept[1]))
 
-    def culprit(self, given: Mapping[int, Any]) -> str:
-        """A sentence on what goes wrong, for a trial that has failed."""
+    def culprit(self, given: Mapping[int, Any]) -> tuple[str, bool]:
+        """For a trial that has failed, a clause on what goes wrong, and whether a mask can help."""
         alone, padded = self._outcomes(given, log=True)
         if (op := _effect_on_padding(padded.run, alone.run)) is not None:
-            return f"{op} has side effects, and would be given the padding"
+            return f"{op} has side effects, and would be given the padding", False
         types = [[(len(v.shape), v.dtype) for v in each.outputs] for each in (alone, padded)]
         if types[0] != types[1]:
-            return "it gives another number, rank or dtype of outputs"
+            return "it gives another number, rank or dtype of outputs", False
         op = comparing.first_to_differ(padded.run, alone.run) or "an output"
-        return f"{op} takes in the padding, or goes by the padded size"
+        return f"{op} takes in the padding, or goes by the padded size", True
 
     def _cases(self, given: Mapping[int, Any]) -> tuple[Case, Case]:
         padded = [name for name, size in self.real.items() if size != self.bucket[name]]
@@ -95,8 +97,29 @@ class Trial:
                 cuts = [comparing.locate(*pair) if cut is None else cut for cut, *pair in each]
         return Finding(None if any(cut is None for cut in cuts) else cuts, run)
 
+    def _probed_at_one(self, finding: Finding, given: Mapping[int, Any]) -> Finding:
+        """At the size 1, the same thing is often computed in another way, and so hashed in another.
 
-_FLAGS = ("has_masked", "has_stride", "has_threshold")
+        So if all is well at 2, real executions decide.
+        """
+        ones = [name for name, size in self.real.items() if size == 1 < self.bucket[name]]
+        if finding.cuts is not None or not ones or finding.run.effects:
+            return finding
+        real = {**self.real, **dict.fromkeys(ones, 2)}
+        bucket = {**self.bucket, **{name: max(self.bucket[name], 3) for name in ones}}
+        try:
+            if Trial(self.subject, real, bucket).finding(given).cuts is None:
+                return finding
+        except CompileError:
+            return finding
+        alone = self.subject.evaluate(self._cases(given)[0], Run())
+        cuts = [tuple(map(slice, value.shape)) for value in alone.outputs]
+        weights = {i: own.whole for i, own in given.items() if isinstance(own, Constant)}
+        is_same = probes.ignores_padding(self.subject, self.real, self.bucket, cuts, weights)
+        return Finding(cuts if is_same else None, finding.run)
+
+
+_FLAGS = ("has_crossed", "has_masked", "has_stride", "has_threshold")
 
 
 def _effect_on_padding(padded: Run, alone: Run) -> str | None:

@@ -30,13 +30,16 @@ def _divide(left: Any, right: Any) -> Any:
     return left / right
 
 
+_AS_IN_NUMPY = """
+    abs add ceil cos equal exp expm1 floor fmod greater greater_equal isfinite isinf isnan less
+    less_equal log log1p maximum minimum mod multiply negative not_equal power reciprocal rint
+    sign sin sqrt square subtract tanh
+"""
+_FROM_ZERO_TO_ZERO = """
+    asin asinh atan atanh cbrt elu erf gelu hard_swish leaky_relu mish selu sinh tan
+"""
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in """abs add ceil cos equal exp expm1 floor fmod greater greater_equal isfinite
-        isinf isnan less less_equal log log1p maximum minimum mod multiply negative not_equal power
-        reciprocal rint sign sin sqrt square subtract tanh""".split()
-    },
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     "and": np.bitwise_and,
     "convert": lambda x: x,
     "divide": _divide,
@@ -47,9 +50,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select": np.where,
     "xor": np.bitwise_xor,
 }
-_KEEP_ZERO = frozenset(
-    "asin asinh atan atanh cbrt elu erf gelu hard_swish leaky_relu mish selu sinh tan".split()
-)
+_KEEP_ZERO = frozenset(_FROM_ZERO_TO_ZERO.split())
 _NEUTRAL = {"add": 0, "multiply": 1, "maximum": -math.inf, "minimum": math.inf, "or": 0, "xor": 0}
 _NEUTRAL_ON_THE_RIGHT = {"subtract": 0, "divide": 1}
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum")

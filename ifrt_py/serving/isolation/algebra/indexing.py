@@ -48,9 +48,11 @@ def take(value: Value, indices: Mapping[int, Value], shape: Sequence[int]) -> Va
     parts = aligned(given)
     blind = [terms.is_symbol(part.terms) for part in parts]
     places = [_places(part, size) for part, size in zip(parts, sizes, strict=True)]
-    if is_table := isinstance(value, Constant):
+    is_table = isinstance(value, Constant) and count == 1
+    if isinstance(value, Constant) and is_table:
         value, places[0] = _rows_in_use(value, places[0])
-    assert isinstance(value, Symbolic)
+    elif isinstance(value, Constant):
+        value = spell(value, [axis for axis in range(count) if not blind[axis].all()])
     own, pick = value.terms, []
     for axis, is_blind in enumerate(blind):
         if own.shape[axis] > 1 and is_blind.any() and not is_table:
@@ -72,7 +74,7 @@ def _rows_in_use(table: Constant, places: Any) -> tuple[Symbolic, Any]:
     """The rows at the known places, then one that stands for all; and the places among those."""
     whole, rest = spell(table), table.shape[1:]
     used, inverse = np.unique(np.append(places, -1) % (table.shape[0] + 1), return_inverse=True)
-    rows = [spell(constant(table.whole[row : row + 1])).terms for row in used[:-1]]
+    rows = [spell(sliced(table, 0, slice(row, row + 1))).terms for row in used[:-1]]
     own = np.concatenate([*rows, whole.terms])
     shrunk = of_terms((len(own), *rest), table.dtype, own, whole.folded - {0})
     return shrunk, inverse[:-1].reshape(places.shape)
@@ -119,7 +121,7 @@ def _written(old: Symbolic, indices: Sequence[Symbolic], new: Symbolic, kind: st
     ]
     is_idle = np.zeros(written.shape, bool)
     if kind in ("add", "multiply", "maximum", "minimum"):
-        is_idle = terms.numbers(written) == neutral_of(kind, new.dtype)
+        is_idle = written == terms.of_numbers(neutral_of(kind, new.dtype))
     counts = ~is_idle.reshape(len(written), -1).all(1)
     for column, size in zip(columns, old.shape, strict=False):
         counts &= ~((terms.numbers(column) < 0) | (terms.numbers(column) >= size))
@@ -135,6 +137,7 @@ def _written(old: Symbolic, indices: Sequence[Symbolic], new: Symbolic, kind: st
         own = own.copy()
         own[tuple(places)] = written
         return of_terms(old.shape, old.dtype, own, folded)
+    run.current().has_crossed |= len(written) > 1
     leading = (..., *[None] * len(rest))
     unknown = [np.where(b, c, terms.ZERO)[leading] for b, c in zip(blind, columns, strict=True)]
     hashes = np.where(is_idle, terms.ZERO, terms.hashed(kind, written, *unknown))

@@ -103,8 +103,9 @@ def sliced(value: Value, axis: int, part: slice) -> Value:
         own = own[(*[slice(None)] * axis, part if kept else slice(0))]
     if isinstance(value, Constant):
         return Constant(shape, own)
-    if axis in value.spelled and abs(kept.step) > 1:
-        run.current().has_stride = True
+    if axis in value.spelled:
+        run.current().has_crossed = True
+        run.current().has_stride |= abs(kept.step) > 1
     if axis in value.folded and kept:
         own = terms.at(own, np.array(kept.start))
         if len(kept) > 1 and kept.step != 1:

@@ -12,16 +12,24 @@ from ifrt_py.program.onnx.model import dtype_of
 from ifrt_py.serving.isolation import run, values
 from ifrt_py.serving.isolation.algebra import movement, reductions
 from ifrt_py.serving.isolation.algebra.elementwise import apply
+from ifrt_py.serving.isolation.algebra.products import contract
+from ifrt_py.serving.isolation.algebra.windows import running_sum
 from ifrt_py.serving.isolation.onnx.call import Call, Rule, integers, present
 from ifrt_py.serving.isolation.values import Constant, DType, Value
 
 _BOOL, _FLOAT, _INT = map(np.dtype, (bool, np.float32, np.int64))
+_NAMED_ALIKE = """
+    Abs Add And Asin Asinh Atan Atanh Ceil Cos Elu Erf Exp Expm1 Floor Gelu Log Log1p Mish Not
+    Or Reciprocal Selu Sign Sin Sinh Sqrt Tan Tanh Xor
+"""
+_WITH_NO_NUMBERS = """
+    Acos Acosh BitShift Celu Cosh HardSigmoid Mean PRelu Shrink Softplus Softsign StringConcat
+    Swish ThresholdedRelu ai.onnx.ml.Binarizer com.microsoft.BiasGelu com.microsoft.FastGelu
+    com.microsoft.QLinearAdd com.microsoft.QLinearLeakyRelu com.microsoft.QLinearMul
+    com.microsoft.QLinearSigmoid
+"""
 _NAMES = {
-    **{
-        kind: kind.lower()
-        for kind in """Abs Add And Asin Asinh Atan Atanh Ceil Cos Elu Erf Exp Floor Gelu Log Mish Not
-        Or Reciprocal Selu Sign Sin Sinh Sqrt Tan Tanh Xor""".split()
-    },
+    **{kind: kind.lower() for kind in _NAMED_ALIKE.split()},
     **dict.fromkeys(("com.microsoft.Gelu", "com.microsoft.QuickGelu"), "gelu"),
     "BitwiseAnd": "and",
     "BitwiseNot": "not",
@@ -48,10 +56,6 @@ _TESTS = {
     "Less": "less",
     "LessOrEqual": "less_equal",
 }
-_OTHERS = """Acos Acosh BitShift Celu Cosh HardSigmoid Mean PRelu Shrink Softplus Softsign StringConcat
-    Swish ThresholdedRelu ai.onnx.ml.Binarizer com.microsoft.BiasGelu com.microsoft.FastGelu
-    com.microsoft.QLinearAdd com.microsoft.QLinearLeakyRelu com.microsoft.QLinearMul
-    com.microsoft.QLinearSigmoid""".split()
 
 
 def _note_sizes(*operands: Value) -> None:
@@ -195,21 +199,20 @@ def _softmax(call: Call, value: Value) -> Value:
 
 def _cumulative_sum(call: Call, value: Value, given: Value) -> Value:
     axis = range(len(value.shape))[integers(given)[0]]
-    size, skipped = value.shape[axis], call.get("exclusive", 0)
-    low, high = (size - 1 + skipped, -skipped)[:: -1 if call.get("reverse") else 1]
-    return reductions.slide("add", value, {axis: reductions.Window(size, 1, low, high)})
+    skipped = call.get("exclusive", 0)
+    return running_sum(value, axis, backwards=call.get("reverse"), skipped=skipped)
 
 
 def matmul(left: Value, right: Value, dtype: DType | None = None) -> Value:
     dtype, ranks = left.dtype if dtype is None else dtype, (len(left.shape), len(right.shape))
     if ranks[1] <= 2:
-        return reductions.contract(left, right, ([], []), ([ranks[0] - 1], [0]), dtype)
+        return contract(left, right, ([], []), ([ranks[0] - 1], [0]), dtype)
     if ranks[0] == 1:
-        return reductions.contract(right, left, ([], []), ([ranks[1] - 2], [0]), dtype)
+        return contract(right, left, ([], []), ([ranks[1] - 2], [0]), dtype)
     outer = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = (movement.broadcast(each, (*outer, *each.shape[-2:])) for each in (left, right))
     batch = range(len(outer))
-    return reductions.contract(left, right, (batch, batch), ([len(outer) + 1], [len(outer)]), dtype)
+    return contract(left, right, (batch, batch), ([len(outer) + 1], [len(outer)]), dtype)
 
 
 def _swapped(value: Value, swap: int) -> Value:
@@ -222,7 +225,11 @@ def _gemm(call: Call, left: Value, right: Value, bias: Value | None = None) -> V
         raise run.UndecidedError("moves the axes of its rows")
     product = matmul(_swapped(left, call.get("transA", 0)), _swapped(right, call.get("transB", 0)))
     product = apply("multiply", values.constant(call.get("alpha", 1)), product)
-    return product if bias is None else apply("add", bias, product)
+    if bias is not None:
+        product = apply(
+            "add", apply("multiply", values.constant(call.get("beta", 1)), bias), product
+        )
+    return apply(call.label, product) if call.get("activation") else product
 
 
 def _scaled_product(right: int, dtype: DType) -> Rule:
@@ -230,10 +237,10 @@ def _scaled_product(right: int, dtype: DType) -> Rule:
 
     def rule(call: Call, *inputs: Any) -> Value:
         # Zeros need not stand for 0, so they must not look as if they did.
-        factors = (apply("shifted", inputs[index], dtype=_FLOAT) for index in (0, right))
+        first, second = (apply("shifted", inputs[index], dtype=_FLOAT) for index in (0, right))
         scaling = [each for index, each in enumerate(inputs) if index not in (0, right)]
         whole = reductions.keeping(call.kind, present(*scaling), (), (), dtype)
-        return apply(call.kind, matmul(*factors), whole)
+        return apply(call.kind, matmul(first, second), whole)
 
     return rule
 
@@ -262,7 +269,7 @@ def _einsum(call: Call, *operands: Value) -> Value:
         axes: Any = [
             ([has.index(n) for n in g], [own.index(n) for n in g]) for g in (batch, summed)
         ]
-        result = reductions.contract(result, other, axes[0], axes[1], result.dtype)
+        result = contract(result, other, axes[0], axes[1], result.dtype)
         has = "".join([*batch, *(n for n in has + own if n not in shared)])
     if dropped := [axis for axis, letter in enumerate(has) if letter not in wanted]:
         result = reductions.reduce("add", result, dropped)
@@ -273,7 +280,7 @@ def _einsum(call: Call, *operands: Value) -> Value:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_NAMES, _elementwise),
     **dict.fromkeys(_TESTS, _test),
-    **dict.fromkeys(_OTHERS, _other),
+    **dict.fromkeys(_WITH_NO_NUMBERS.split(), _other),
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(("ArgMax", "ArgMin"), _arg_best),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax),

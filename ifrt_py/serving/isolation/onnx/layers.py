@@ -9,12 +9,12 @@ import numpy as np
 from ifrt_py.serving.isolation import run, values
 from ifrt_py.serving.isolation.algebra import movement, reductions
 from ifrt_py.serving.isolation.algebra.elementwise import apply
-from ifrt_py.serving.isolation.algebra.reductions import Window
+from ifrt_py.serving.isolation.algebra.windows import Window, convolve, running_sum, slide
 from ifrt_py.serving.isolation.onnx import arithmetic, shaping
 from ifrt_py.serving.isolation.onnx.call import Call, Rule, present
 from ifrt_py.serving.isolation.values import Value
 
-_FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int64)
+_BOOL, _FLOAT, _INT = map(np.dtype, (bool, np.float32, np.int64))
 
 
 def _by_channel(label: str, value: Value, *weights: Value | None) -> Value:
@@ -32,15 +32,17 @@ def _windows(call: Call, space: Sequence[int], kernel: Sequence[int]) -> list[Wi
         stride, low, high = strides[axis], margins[axis], margins[axis + rank]
         reach = (size - 1) * dilations[axis] + 1
         if "Transpose" in call.kind:
+            extra = (call.get("output_padding") or [0] * rank)[axis]
             if mode.startswith("SAME") or call.get("output_shape"):
-                raise run.UndecidedError("chooses its own margins")
-            high -= (call.get("output_padding") or [0] * rank)[axis]
+                wanted = call.get("output_shape", [length * stride] * rank)[axis - rank]
+                low, high = _shared(stride * (length - 1) + extra + reach - wanted, mode)
+            high -= extra
             ends = reach - 1 - low, reach - 1 - high
             windows.append(Window(size, 1, *ends, dilations[axis], stride))
             continue
         if mode.startswith("SAME"):
             total = max((math.ceil(length / stride) - 1) * stride + reach - length, 0)
-            low, high = (total // 2, total - total // 2)[:: 1 if mode == "SAME_UPPER" else -1]
+            low, high = _shared(total, mode)
         elif call.get("ceil_mode"):
             more = -(length + low + high - reach) % stride
             high += more if high + more < reach else 0  # no window begins in the margin
@@ -50,12 +52,17 @@ def _windows(call: Call, space: Sequence[int], kernel: Sequence[int]) -> list[Wi
     return windows
 
 
+def _shared(margin: int, mode: str) -> tuple[int, ...]:
+    """Between the two ends of an axis."""
+    return (margin // 2, margin - margin // 2)[:: 1 if mode == "SAME_UPPER" else -1]
+
+
 def _convolution(call: Call, value: Value, kernel: Value, bias: Any = None, *more: Any) -> Value:
     windows = _windows(call, value.shape[2:], kernel.shape[2:])
     if call.kind == "ConvTranspose":
         shape = (kernel.shape[1] * call.get("group", 1), *kernel.shape[1:])
         kernel = reductions.keeping(call.kind, [kernel], (), shape, kernel.dtype)
-    result = _by_channel("bias", reductions.convolve(value, kernel, windows, value.dtype), bias)
+    result = _by_channel("bias", convolve(value, kernel, windows, value.dtype), bias)
     return apply(call.label, result, *present(*more)) if call.get("activation") else result
 
 
@@ -72,15 +79,15 @@ def _pool(call: Call, value: Value) -> list[Value]:
     space = value.shape[2:]
     windows = dict(enumerate(_windows(call, space, call.get("kernel_shape", space)), 2))
     if "Max" in call.kind:
-        best = reductions.slide("maximum", value, windows)
+        best = slide("maximum", value, windows)
         if call.outputs == 1:
             return [best]
         # The indices count through all rows.
         return [best, apply("index", best, values.unknown(value.shape, best.shape, _INT))]
-    total = reductions.slide("add", apply("abs", value) if "Lp" in call.kind else value, windows)
+    total = slide("add", apply("abs", value) if "Lp" in call.kind else value, windows)
     if "Lp" in call.kind or (call.get("count_include_pad") and not call.get("ceil_mode")):
         return [apply(call.kind, total)]
-    counts = reductions.slide("add", apply("one", value, dtype=_INT), windows)
+    counts = slide("add", apply("one", value, dtype=_INT), windows)
     return [apply("divide", total, counts, dtype=value.dtype)]
 
 
@@ -119,35 +126,33 @@ def _skip_norm(call: Call, value: Value, skip: Value, *weights: Value | None) ->
 
 
 def _recurrence(call: Call, value: Value, *inputs: Value | None) -> list[Value]:
-    """RNN, GRU and LSTM. Their arrays are brought to the axes time, direction, row and feature."""
+    """RNN, GRU and LSTM, as a sum over time of what each step takes in, and where it is."""
     given, is_rows_first = dict(enumerate(inputs, 1)), call.get("layout", 0)
-    time, rows = value.shape[1::-1] if is_rows_first else value.shape[:2]
-    way, width = call.get("direction", "forward"), present(given[2])[0].shape[-1]
-    shape = time, 1, rows, width
-    weights = reductions.keeping(
-        call.kind, present(*map(given.get, (1, 2, 3, 7))), (), shape[1:2], _FLOAT
+
+    def arranged(array: Value, leading: int) -> Value:
+        """With the axes of the output: time, direction, row and feature."""
+        array = movement.transpose(array, (1, 0, 2)) if is_rows_first else array
+        shape = [1, 1, *array.shape[1:]]
+        shape[leading] = array.shape[0]
+        return reductions.mingle(call.kind, movement.placed(array, shape, (leading, 2, 3)), [1, 3])
+
+    starts = [arranged(state, 1) for state in present(given.get(5), given.get(6))]
+    weights = present(*map(given.get, (1, 2, 3, 7)))
+    whole = reductions.keeping(call.kind, weights, (), (), value.dtype)
+    steps = arranged(value, 0)
+    time, _, rows, _ = steps.shape
+    steps = apply(call.kind, times := values.iota((time, 1, 1, 1), 0), steps, *starts, whole)
+    for lengths in present(given.get(4)):
+        is_real = apply("less", times, movement.placed(lengths, (1, 1, rows, 1), [2]), dtype=_BOOL)
+        steps = apply("select", is_real, steps, values.filled((), 0, value.dtype))
+    ways = {"forward": [False], "reverse": [True]}.get(
+        call.get("direction", "forward"), [False, True]
     )
-    parts = [
-        movement.placed(
-            value, (time, 1, rows, value.shape[2]), (2, 0, 3) if is_rows_first else (0, 2, 3)
-        )
-    ]
-    for state in present(given.get(5), given.get(6)):
-        sizes = state.shape[1::-1] if is_rows_first else state.shape[:2]
-        parts.append(
-            movement.placed(state, (1, *sizes, width), (2, 1, 3) if is_rows_first else (1, 2, 3))
-        )
-    parts += [movement.placed(lengths, (1, 1, rows, 1), [2]) for lengths in present(given.get(4))]
-    steps = apply(call.kind, *(reductions.mingle(call.kind, p, [1, 3]) for p in parts), weights)
-    passes = [
-        reductions.spread(reductions.accumulate(call.kind, steps, 0, backwards=back), shape)
-        for back in {"forward": [False], "reverse": [True]}.get(way, [False, True])
-    ]
-    every = apply("output", movement.concatenate(passes, 1), dtype=value.dtype)
-    last = reductions.spread(
-        reductions.mingle("last", steps, [0]), (1, *every.shape[1:]), value.dtype
-    )
-    last = movement.reshape(last, every.shape[1:])
+    shape = time, len(ways), rows, weights[1].shape[-1]
+    passes = movement.concatenate([running_sum(steps, 0, backwards=way) for way in ways], 1)
+    every: Value = reductions.spread(apply("output", passes, steps), shape)
+    last: Value = reductions.spread(reductions.reduce("add", steps, [0]), (1, *shape[1:]))
+    last = movement.reshape(apply("last", last), shape[1:])
     if is_rows_first:
         every, last = movement.transpose(every, (2, 0, 1, 3)), movement.transpose(last, (1, 0, 2))
     return [every, last, apply("cell", last)]
@@ -180,6 +185,16 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *more: Any) -
     if len(shape) == 3:
         mixed = movement.placed(movement.reshape(mixed, (*shape[:2], 1)), (*shape[:2], 1), range(3))
     return reductions.spread(mixed, shape)
+
+
+def _rotary(call: Call, value: Value, cos: Value, sin: Value, places: Value | None = None) -> Value:
+    angles = apply("angles", cos, sin)
+    angles = angles if places is None else shaping.take_along(angles, places, 0)
+    angles, rank = reductions.mingle("angles", angles, [2]), len(value.shape)
+    if rank == 4:  # with heads after the rows
+        angles = movement.placed(angles, (angles.shape[0], 1, *angles.shape[1:]), (0, 2, 3))
+    turned = apply(call.label, angles, reductions.mingle("pairs", value, [rank - 1]))
+    return reductions.spread(turned, value.shape)
 
 
 def _for_each_row(shapes: Callable[..., Sequence[tuple[Sequence[int], Any]]]) -> Rule:
@@ -262,6 +277,7 @@ RULES: dict[str, Rule] = {
         x,
         apply(call.label, reductions.reduce("add", apply("abs", x), [call.axis(x, -1)])),
     ),
+    "RotaryEmbedding": _rotary,
     "QLinearConv": _quantized_convolution(3),
     "ai.onnx.ml.ArrayFeatureExtractor": lambda call, x, index: shaping.take_along(
         movement.with_rank(x, max(len(x.shape), 2)),

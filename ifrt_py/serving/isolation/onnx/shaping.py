@@ -14,6 +14,9 @@ from ifrt_py.serving.isolation.algebra.elementwise import apply
 from ifrt_py.serving.isolation.onnx.call import Call, Rule, integers, numbers, present, weight
 from ifrt_py.serving.isolation.values import Constant, Value
 
+_RANDOM = """
+    Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+"""
 _TO_THE_END = 2**30
 _BOOL = np.dtype(bool)
 _KINDS = {"add": "add", "max": "maximum", "min": "minimum", "mul": "multiply", "none": "set"}
@@ -105,10 +108,11 @@ def _pad(call: Call, value: Value, given: Any = None, fill: Any = None, axes: An
     axes = every if axes is None else [every[axis] for axis in integers(axes)]
     fill = values.filled((), call.get("value", 0), value.dtype) if fill is None else fill
     for axis, low, high in zip(axes, margins, margins[len(axes) :], strict=False):
-        if mode == "constant" or min(low, high) < 0 or not (low or high):
+        if mode == "constant" or not (low or high):
             value = movement.pad(value, movement.reshape(fill, ()), axis, low, high)
         else:
-            places = np.pad(np.arange(value.shape[axis]), (low, high), mode)
+            kept = np.arange(max(-low, 0), value.shape[axis] - max(-high, 0))
+            places = np.pad(kept, (max(low, 0), max(high, 0)), mode)
             value = take_along(value, values.constant(places), axis)
     return value
 
@@ -174,19 +178,22 @@ def _one_hot(call: Call, index: Value, depth: Value, pair: Value) -> Value:
 
 
 def _blocks(call: Call, value: Value) -> Value:
-    """`DepthToSpace` and its reverse. The channels' order changes nothing that is asked here."""
+    """`DepthToSpace` and its reverse. In the mode CRD, a block's channels lie together."""
     (rows, depth, height, width), n = value.shape, call.get("blocksize")
+    order = [0, 1, 4, 2, 5, 3] if call.get("mode") == "CRD" else [0, 3, 4, 1, 5, 2]
     if call.kind == "DepthToSpace":
-        grid, order = (rows, n, n, depth // n**2, height, width), (0, 3, 4, 1, 5, 2)
-        shape = rows, depth // n**2, height * n, width * n
+        channels = (depth // n**2, n, n) if call.get("mode") == "CRD" else (n, n, depth // n**2)
+        grid, shape = (rows, *channels, height, width), (rows, depth // n**2, height * n, width * n)
     else:
-        grid, order = (rows, depth, height // n, n, width // n, n), (0, 3, 5, 1, 2, 4)
+        grid, order = (rows, depth, height // n, n, width // n, n), np.argsort(order).tolist()
         shape = rows, depth * n**2, height // n, width // n
     return movement.reshape(movement.transpose(movement.reshape(value, grid), order), shape)
 
 
 def _resize(call: Call, value: Value, *given: Value | None) -> Value:
     *_, last = (each for each in present(*given) if math.prod(each.shape)) if given else [None]
+    if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise run.UndecidedError("chooses its own shape")
     wanted = call.get("scales") if last is None else numbers(last)
     axes, shape = call.get("axes", range(len(value.shape))), list(value.shape)
     for axis, size in zip(axes, wanted, strict=True):
@@ -212,9 +219,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _blocks),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(("Scatter", "ScatterElements"), _scatter_elements),
-    **dict.fromkeys(
-        "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split(), _random
-    ),
+    **dict.fromkeys(_RANDOM.split(), _random),
     "Concat": lambda call, *parts: movement.concatenate(parts, call.axis(parts[0], 0)),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 
 from ifrt_py.program import stablehlo
 from ifrt_py.serving.isolation.run import UndecidedError
-from ifrt_py.serving.isolation.values import Constant, DType, Shape, Value, is_real, unknown
+from ifrt_py.serving.isolation.values import DType, Shape, Value, constant, filled, is_real, unknown
 
 
 class Type(NamedTuple):
@@ -37,7 +37,7 @@ class Op:
     def integers(self, name: str) -> list[int]:
         """An attribute that lists them. Empty if it is absent."""
         if name not in self._lists:
-            found = self[name] if name in self else ()
+            found = self[name] if name in self.mlir.attributes else ()
             is_dense = isinstance(found, ir.DenseElementsAttr)
             self._lists[name] = np.ravel(np.array(found)).tolist() if is_dense else list(found)
         return self._lists[name]
@@ -58,18 +58,20 @@ class Op:
     @functools.cached_property
     def value(self) -> Value:
         """That of a constant."""
-        attribute, (shape, dtype) = self["value"], self.types[0]
-        if isinstance(attribute, ir.DenseElementsAttr) and is_real(dtype):
-            if attribute.is_splat:
-                return Constant(
-                    shape,
-                    np.full([1] * len(shape), attribute.get_splat_value().value).astype(dtype),
+        shape, dtype = self.types[0]
+        if is_real(dtype) and isinstance(attribute := self["value"], ir.DenseElementsAttr):
+            if attribute.is_splat and dtype.name != "uint64":
+                return filled(
+                    shape, np.array(attribute.get_splat_value().value).astype(dtype), dtype
                 )
-            if dtype.kind != "V" and dtype.name != "float8_e5m2":  # the narrow types have no buffer
-                return Constant(
-                    shape, np.asarray(attribute).reshape(shape).astype(dtype, copy=False)
-                )
-        return unknown(str(attribute), shape, dtype)
+            if hasattr(np, dtype.name):  # the narrow types have no buffer
+                data = np.asarray(attribute).astype(dtype, copy=False)
+                return filled(shape, data.flat[0], dtype) if attribute.is_splat else constant(data)
+        # Without its shape, so that it is the same at any size if all its elements are.
+        text = re.sub(
+            r"(?s)^.*?constant | : tensor<.*", "", self.mlir.get_asm(use_local_scope=True)
+        )
+        return unknown(text, shape, dtype)
 
     @functools.cached_property
     def place(self) -> str:

@@ -8,19 +8,20 @@ from jax.extend.mlir.dialects import stablehlo
 from ifrt_py.serving.isolation import values
 from ifrt_py.serving.isolation.algebra import indexing, movement, reductions
 from ifrt_py.serving.isolation.algebra.elementwise import apply
-from ifrt_py.serving.isolation.algebra.reductions import Window
+from ifrt_py.serving.isolation.algebra.products import contract
+from ifrt_py.serving.isolation.algebra.windows import Window, convolve, slide
 from ifrt_py.serving.isolation.stablehlo.reader import Block, Op
 from ifrt_py.serving.isolation.values import Value
 
+_NAMED_ALIKE = """
+    abs acos acosh add and asin asinh atan atan2 atanh bessel_i1e cbrt ceil complex conj convert
+    cosh count_leading_zeros digamma divide erf erf_inv erfc floor imag is_inf lgamma log
+    logistic maximum minimum multiply next_after not or polygamma popcnt power real
+    round_nearest_afz rsqrt select shift_left shift_right_arithmetic shift_right_logical sign
+    sinh sqrt square subtract tan tanh xor zeta
+"""
 _ELEMENTWISE = {
-    **{
-        name: name
-        for name in """abs acos acosh add and asin asinh atan atan2 atanh bessel_i1e cbrt ceil
-        complex conj convert cosh count_leading_zeros digamma divide erf erf_inv erfc floor imag
-        is_inf lgamma log logistic maximum minimum multiply next_after not or polygamma popcnt power
-        real round_nearest_afz rsqrt select shift_left shift_right_arithmetic shift_right_logical
-        sign sinh sqrt square subtract tan tanh xor zeta""".split()
-    },
+    **{name: name for name in _NAMED_ALIKE.split()},
     "cosine": "cos",
     "exponential": "exp",
     "exponential_minus_one": "expm1",
@@ -108,7 +109,7 @@ def _dot(op: Op, left: Value, right: Value) -> Value:
         numbers = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"])
         batch = numbers.lhs_batching_dimensions, numbers.rhs_batching_dimensions
         summed = numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions
-    return reductions.contract(left, right, batch, summed, op.types[0].dtype)
+    return contract(left, right, batch, summed, op.types[0].dtype)
 
 
 def _kind(op: Op) -> str:
@@ -144,7 +145,7 @@ def _reduce(op: Op, *operands: Value) -> list[Value]:
 def _picks_an_index(op: Op) -> bool:
     """Whether it is JAX's argmax or argmin, in which a later element wins only if it is better."""
     names = [inner.name for inner in op.regions[0].ops]
-    return names == "compare compare or compare compare and or select select".split()
+    return " ".join(names) == "compare compare or compare compare and or select select"
 
 
 def _windows(op: Op, sizes: Sequence[int], dilation: str, spread: str) -> list[Window]:
@@ -161,8 +162,8 @@ def _reduce_window(op: Op, *operands: Value) -> list[Value]:
     each = _windows(op, op.integers("window_dimensions"), "window_dilations", "base_dilations")
     windows = {axis: window for axis, window in enumerate(each) if window != Window(1)}
     if len(given) == 1:
-        return [_started(kind, reductions.slide(kind, given[0], windows), starts[0])]
-    total = reductions.slide(kind, apply("together", *given), windows)
+        return [_started(kind, slide(kind, given[0], windows), starts[0])]
+    total = slide(kind, apply("together", *given), windows)
     return [apply(f"{kind} {i}", *starts, total, dtype=t.dtype) for i, t in enumerate(op.types)]
 
 
@@ -176,7 +177,7 @@ def _convolution(op: Op, value: Value, kernel: Value) -> Any:
     features = [n.kernel_output_feature_dimension, n.kernel_input_feature_dimension]
     kernel = movement.transpose(kernel, [*features, *n.kernel_spatial_dimensions])
     windows = _windows(op, kernel.shape[2:], "rhs_dilation", "lhs_dilation")
-    result = reductions.convolve(value, kernel, windows, op.types[0].dtype)
+    result = convolve(value, kernel, windows, op.types[0].dtype)
     axes = [n.output_batch_dimension, n.output_feature_dimension, *n.output_spatial_dimensions]
     return movement.placed(result, op.types[0].shape, axes)
 
