@@ -16,7 +16,7 @@ from ifrt_onnxruntime.graph import Graph
 from ifrt_onnxruntime.run_options import RunOptions, entries
 from ifrt_onnxruntime.session import Session, Settings
 from ifrt_onnxruntime.tracer import Tracer, profiled
-from ifrt_py import Program
+from ifrt_py import InvalidArgumentError, Program
 from ifrt_py.backend import Executable, Launch
 
 MAX_TIMED_SHAPES = 4096
@@ -46,6 +46,7 @@ class SessionExecutable(Executable):
         self._input_count = len(program.inputs)
         self._caller = threading.local()
         self._is_predictable = not graph.has_loop()
+        self._fragile_ops = graph.ops_that_crash_when_empty()
         self._seconds: dict[tuple[Any, ...], float] = {}
 
     def is_short(self, args: Sequence[Any]) -> bool:
@@ -81,6 +82,7 @@ class SessionExecutable(Executable):
             return path.read_bytes()
 
     def _run_with_options(self, args: Sequence[Any], launch: Launch) -> list[Any]:
+        self._refuse_empty(args)  # shapes that have never run always come this way
         options = RunOptions(launch)
         launch.on_cancel(options.terminate)
         tracers = tuple(self._tracers)
@@ -88,6 +90,14 @@ class SessionExecutable(Executable):
             if self._plain is None or len(args) > self._input_count:
                 return values.run(self._session, self.program, self._types, args, options.handle)
             return self._plain.run(args, options.handle)  # type: ignore[no-any-return]
+
+    def _refuse_empty(self, args: Sequence[Any]) -> None:
+        for spec, arg in zip(self.program.inputs, args, strict=False) if self._fragile_ops else ():
+            if not arg.size:
+                raise InvalidArgumentError(
+                    f"the input {spec.path} is empty, and ONNX Runtime's {self._fragile_ops[0]} "
+                    "can crash on that; leave out a call that has nothing to compute"
+                )
 
 
 def _is_in_event_loop() -> bool:

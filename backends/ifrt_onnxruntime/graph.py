@@ -1,13 +1,17 @@
 """What the backend reads from a serialized model. The numbers are those of onnx.proto's fields."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from ifrt_py.program.onnx.libraries import CRASH_WHEN_EMPTY
 from ifrt_py.system.protobuf import Message, field
 
 OWN_FILE = "the model itself"
 
 _GRAPH, _FUNCTIONS = 7, 25
 _NODES, _INITIALIZERS, _INPUTS = 1, 5, 11
+_OP_TYPE = 4
 _DATA_TYPE, _RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 2, 9, 13, 14
 _INDEX_TYPES = (6, 7)  # int32 and int64: shape inference may need them, and reads no external data
 _LEAST_LENT = 2**16
@@ -22,8 +26,10 @@ class Graph:
 
     def has_loop(self) -> bool:
         """A loop's time depends on values, so earlier runs say nothing about the next."""
-        code = [*self._graph.all(_NODES), *self._model.all(_FUNCTIONS)]
-        return any(b"\x22\x04Loop" in part.tobytes() for part in code)  # as the field `op_type`
+        return bool(self._ops_among(["Loop"]))
+
+    def ops_that_crash_when_empty(self) -> list[str]:
+        return self._ops_among(CRASH_WHEN_EMPTY)
 
     def input_types(self) -> dict[str, Message]:
         """Each input's `TypeProto`."""
@@ -41,6 +47,11 @@ class Graph:
         parts = (field(_INITIALIZERS, new or old) for old, new in zip(tensors, lent, strict=True))
         graph = b"".join([self._graph.without(_INITIALIZERS), *parts])
         return self._model.without(_GRAPH) + field(_GRAPH, graph)
+
+    def _ops_among(self, names: Sequence[str]) -> list[str]:
+        """Also in subgraphs and functions."""
+        code = b"".join([*self._graph.all(_NODES), *self._model.all(_FUNCTIONS)])
+        return [name for name in names if field(_OP_TYPE, name) in code]
 
     def _lent(self, serialized: memoryview) -> bytes | None:
         tensor = Message(serialized)

@@ -386,3 +386,13 @@ def test_conditions_on_sizes_hold_on_every_path(client, tmp_path):
         assert [int(np.asarray(t.result()[0])[0, 0]) for t in tickets] == list(range(1, 41))
     with pytest.raises(ifrt.InvalidArgumentError, match="only for batch <= 4"):
         ifrt.Program.from_onnx(loaded.bytecode, dims={"batch": 5})
+
+
+def test_an_empty_input_is_refused_where_it_would_end_the_process(client):
+    graph = """f (float[length,batch,1] x, float[1,3,1] w) => (float[length,1,batch,1] y) {
+        y = GRU<hidden_size = 1>(x, w, w) }"""
+    gru, w = client.compile(program(graph)), np.ones((1, 3, 1), "f4")
+    for shape in [(0, 2, 1), (2, 0, 1)] * 2:
+        assert gru(np.ones((2, 2, 1), "f4"), w).shape == (2, 1, 2, 1)
+        with pytest.raises(ifrt.InvalidArgumentError, match=r"x is empty.*GRU"):
+            gru.execute([np.ones(shape, "f4"), w]).wait()
