@@ -6,24 +6,30 @@ costs time, so the rules here are wider than XLA's own.
 """
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from jax.extend.mlir import ir
 
-from ifrt_xla.packing.values import Read, has_type, maker, opcode, splat
+from ifrt_xla.packing.values import Read, has_type, maker, opcode, shape, splat
 
 _MARK = "ifrt.left_to_xla"
 _POWERS = ("exponential", "power", "sqrt", "rsqrt")
 # XLA moves these out of the way, or cancels them.
 _TRANSPARENT = ("broadcast_in_dim", "convert", "reshape", "slice", "transpose", "negate", "abs")
-_IDENTITIES = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}
+# It drops these if they keep every element, as a padding of 0 or a sum of one term does.
+_IDLE_IF_WHOLE = ("concatenate", "dynamic_slice", "gather", "pad", "reduce", "reverse")
+_IDENTITIES = {"add": 0.0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}
+_IDENTITIES |= {"maximum": -math.inf, "minimum": math.inf}
 
 
 def mark(values: Iterable[Any]) -> None:
     """Marks the ops that give some of `values`, which come in the program's order."""
     for value in values:
-        if has_type(value, "f32") and (operands := _merged_with(maker(value))):
+        if not has_type(value, "f32"):
+            continue
+        if (operands := _merged_with(maker(value))) or _is_carried_exponential(value):
             _mark(value)
             for operand in operands:
                 _mark_from(operand)
@@ -31,6 +37,12 @@ def mark(values: Iterable[Any]) -> None:
 
 def is_marked(operation: Any) -> bool:
     return operation is not None and _MARK in operation.attributes
+
+
+def _is_carried_exponential(value: Any) -> bool:
+    """XLA unwraps a loop of one round or a branch that is certain, and then sees what follows."""
+    takers = (opcode(use.owner) for use in value.uses)
+    return opcode(maker(value)) == "exponential" and bool({"while", "return"} & set(takers))
 
 
 def _merged_with(operation: Any) -> list[Any]:
@@ -101,6 +113,14 @@ def _constant(value: Any) -> float | None:
     return splat(Read.of(value, range(value.type.rank)).origin().value)
 
 
+def _certain(condition: Any) -> bool | None:
+    """The one value of a constant condition."""
+    operation = maker(Read.of(condition, range(condition.type.rank)).origin().value)
+    held = operation.attributes["value"] if opcode(operation) == "constant" else None
+    is_splat = isinstance(held, ir.DenseElementsAttr) and held.is_splat
+    return bool(held.get_splat_value().value) if is_splat else None
+
+
 def _is_constant(value: Any) -> bool:
     """Whether XLA may work it out while it compiles."""
     operation = maker(value)
@@ -120,6 +140,10 @@ def _passed_on(value: Any) -> Any:
     name = opcode(operation := maker(value))
     if name in _TRANSPARENT:
         return operation.operands[0]
+    if name in _IDLE_IF_WHOLE and has_type(first := operation.operands[0], "f32"):
+        return first if math.prod(shape(first)) == math.prod(shape(value)) else None
+    if name == "select" and (is_true := _certain(operation.operands[0])) is not None:
+        return operation.operands[1 if is_true else 2]
     if name in _IDENTITIES:
         left, right = operation.operands
         if _constant(right) == _IDENTITIES[name]:

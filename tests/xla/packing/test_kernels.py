@@ -129,6 +129,12 @@ SIMPLIFIED = {
     "log of a root of exp": lambda h, x: jnp.log(jnp.sqrt(jnp.exp(h))),
     "log behind a reshape": lambda h, x: jnp.log(jnp.exp(h).reshape(-1)),
     "log behind what cancels": lambda h, x: jnp.log(-(-jnp.exp(h)) * 1 + 0),  # noqa: B002
+    "log behind a fixed choice": lambda h, x: jnp.log(jnp.where(False, x, jnp.exp(h))),
+    "log behind a sum of one": lambda h, x: jnp.log(jnp.exp(h)[..., None].sum(-1)),
+    "log behind no padding": lambda h, x: jnp.log(jnp.pad(jnp.exp(h), 0).clip(-np.inf)),
+    "log in a loop of one round": lambda h, x: jax.lax.fori_loop(
+        0, 1, lambda _, value: jnp.log(value), jnp.exp(h)
+    ),
     "power of exp": lambda h, x: jnp.exp(h) ** (x / 1000),
     "quotient of exps": lambda h, x: jnp.exp(h) / jnp.exp(x),
     "product of exps": lambda h, x: jnp.exp(h) * jnp.exp(-x),
