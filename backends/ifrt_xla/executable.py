@@ -15,7 +15,7 @@ from ifrt_py import Array, ArraySpec
 from ifrt_py.backend import Executable, Launch, Shortcut
 from ifrt_xla import callbacks, jaxlib_api, native, order, run_id, shardings, shortcut
 from ifrt_xla.compiler import Code, Compiler
-from ifrt_xla.placement import Placement
+from ifrt_xla.placement import Placement, note_checksum
 from ifrt_xla.timing import timer
 from ifrt_xla.tracing import hlo_text, tracer
 
@@ -59,6 +59,11 @@ class XlaExecutable(Executable):
             return self._launch(args, launch)
         with check.around(self.program, self.devices, args, launch):
             return self._launch(args, launch)
+
+    def note_bound(self, arrays: Sequence[Any]) -> None:
+        if self._spans_processes and order.CHECKS[-1] is not None:
+            for array in arrays:
+                note_checksum(array)
 
     def _launch(self, args: Sequence[Any], launch: Launch) -> list[Any]:
         number = run_id.of_shared_launch() if self._spans_processes else run_id.of_launch(launch.id)

@@ -109,8 +109,14 @@ def checksum(host: Any) -> int:
 
 
 def checksum_of(array: Any) -> int | None:
-    """Of what `Placement.put` made `array` from, if other processes must have put the same."""
+    """Of the values that `array` was put or bound with, if other processes must have the same."""
     return getattr(array, "ifrt_checksum", None)
+
+
+def note_checksum(array: Any) -> None:
+    """For an array that JAX has made, and that every process holds whole."""
+    if checksum_of(array) is None and getattr(array, "is_fully_replicated", False):
+        array.ifrt_checksum = checksum(on_host(array.addressable_data(0)))
 
 
 def _is_repeated(sharding: Any, shape: tuple[int, ...]) -> bool:

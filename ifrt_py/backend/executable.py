@@ -85,6 +85,9 @@ class Executable(abc.ABC):
     def expect_observers(self) -> None:  # noqa: B027 - optional
         """Called when the client has or gains an observer: the time to get ready to measure."""
 
+    def note_bound(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - optional
+        """Called by `bind` and `rebind`: the time for work on weights that would slow a launch."""
+
     def warm_up(self) -> bool:
         """Does now what would slow a first run, with no effect that a user could see.
 

@@ -77,4 +77,5 @@ class Binding:
             elif isinstance(value, PackedArray):
                 checked[index] = np.asarray(value)
         placed = Arguments(backend, self.variants.plain.executable).on_device(checked)
+        self.variants.plain.executable.note_bound(placed)
         return Binding(self.variants, tuple(placed), packable)

@@ -206,6 +206,9 @@ def test_by_default_processes_that_differ_get_an_error_and_no_sum(start):
         refused("put the same values", lambda: scaled(X + index, X))
         copied = client.put(client.put(X + index, whole), whole)
         refused("put the same values", lambda: scaled.bind(copied)(X))
+        by_jax = lambda x: jax.make_array_from_callback(x.shape, whole, lambda _: x)
+        refused("put the same values", lambda: scaled.bind(by_jax(X + index))(X))
+        assert float(scaled.bind(X if index else by_jax(X))(X)) == X @ X
         own_rows = np.where(np.arange(12) // 6 == index, X, 0)
         assert float(scaled(X, own_rows)) == X @ X
 
