@@ -56,6 +56,9 @@ def test_serving_takes_only_public_names_and_shared_helpers():
     assert names - set(ifrt.__all__) == {
         *("Latch", "arguments", "checks", "custom_calls", "device_label", "HostArray"),
         *("can_cancel", "dimensions", "leading_pytrees", "python_values"),
+        # What the isolation checks read programs with, and keep their verdicts in
+        *("Graph", "Model", "Node", "Reference", "Tensor", "describe", "dtype_of", "stablehlo"),
+        "remembered",
         # What it tells observers
         *("HeldRequest", "as_one_request", "note_compile", "outcomes", "record_refusal", "warm_up"),
     }

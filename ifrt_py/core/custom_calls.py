@@ -22,8 +22,8 @@ _OWN = (
 def may_read_options(targets: Iterable[str], bytecode: bytes) -> bool:
     """Whether a program with these calls has a kernel or a callback that can see custom options."""
     # Of host callbacks, only those that ask for the run id can find them.
-    kernels = [target for target in others(targets) if not is_host_callback(target)]
-    return bool(kernels) or b"ifrt.run_id" in bytecode
+    calls = others(targets)
+    return bool(calls) and (not all(map(is_host_callback, calls)) or b"ifrt.run_id" in bytecode)
 
 
 def is_host_callback(target: str) -> bool:

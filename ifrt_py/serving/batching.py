@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -16,7 +16,6 @@ from ifrt_py.serving import open_program
 from ifrt_py.serving.isolation.rows import Rows
 from ifrt_py.serving.isolation.subject import Sizes, Subject, small_sizes
 from ifrt_py.serving.job import Job
-from ifrt_py.serving.layout import Bucket
 from ifrt_py.serving.model import Model
 
 OPEN_MAX_SIZE = 64
@@ -131,15 +130,15 @@ def why_alone(model: Model, batching: Batching) -> str | None:
     weights = dict(enumerate(sample.bound_arrays))
     padded = {n: own for n, own in layout.sizes.items() if own is not open_program.EVERY_SIZE}
 
-    def bucket(sizes: Sizes) -> Bucket:
-        return tuple(sizes[name] for name in padded)
+    def execute(sizes: Sizes, args: list[Any]) -> Sequence[Any]:
+        executable = model.executable(tuple(sizes[name] for name in padded))
+        return executable.execute(args[len(weights) :]).wait()
 
-    subject = Subject(
-        sample,
-        lambda sizes: model.traced(bucket(sizes)) if model.traced else sample.program,
-        lambda sizes, args: model.executable(bucket(sizes)).execute(args[len(weights) :]).wait(),
-        [*[None] * len(weights), *layout.inputs],
-    )
+    if model.subject is None:
+        inputs = [*[None] * len(weights), *layout.inputs]
+        subject = Subject(sample, lambda _: sample.program, execute, inputs)
+    else:
+        subject = attrs.evolve(model.subject, execute=execute)
     counts = padded.get(rows) or [batching.max_size or OPEN_MAX_SIZE]
     axes = [own.index(rows) for own in layout.outputs]
     return Rows(subject, rows, counts, axes, small_sizes(padded)).problem(weights)

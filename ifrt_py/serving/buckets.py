@@ -71,7 +71,9 @@ class Buckets:
         else:
             self._compiler = OpenCompiler(client, fn, examples, sizes, options)
         compiler = self._compiler
-        self._padding = None if checks.flag("unchecked", unchecked) else _padding_of(compiler)
+        self._subject = _subject_of(compiler)
+        is_checked = not checks.flag("unchecked", unchecked)
+        self._padding = Padding(self._subject, compiler.sizes) if is_checked else None
         proof = Proof(self._padding, {}, _fixed_data(compiler, examples)) if self._padding else None
         if not on_demand:  # after the proof, so that a refusal is quick
             compiler.compile_all(progress)
@@ -184,21 +186,20 @@ class Buckets:
             cuts = _cuts_by_shape(compiler) if unusual else None
         layout = attrs.evolve(layout, inputs=layout.inputs[bound:], cuts=cuts)
         guard = proof if proof and proof.guarded else None
-        self._model = Model(layout, sample, ready, make, compiler.program, guard)
+        self._model = Model(layout, sample, ready, make, self._subject, guard)
         return self
 
 
-def _padding_of(compiler: BucketCompiler | OpenCompiler) -> Padding:
+def _subject_of(compiler: BucketCompiler | OpenCompiler) -> Subject:
     def bucket(sizes: Mapping[str, int]) -> Bucket:
         return tuple(sizes[name] for name in compiler.sizes)
 
-    subject = Subject(
+    return Subject(
         compiler.compile(compiler.buckets[0]),
         lambda sizes: compiler.program(bucket(sizes)),
         lambda sizes, args: compiler.executable(bucket(sizes)).execute(args).wait(),
         compiler.inputs,
     )
-    return Padding(subject, compiler.sizes)
 
 
 def _fixed_data(compiler: BucketCompiler | OpenCompiler, examples: Sequence[Any]) -> dict[int, Any]:

@@ -10,9 +10,9 @@ from ifrt_py.core import arguments, python_values
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.executable import LoadedExecutable
-from ifrt_py.program import Program
 from ifrt_py.serving import open_program
 from ifrt_py.serving.isolation.proof import Proof
+from ifrt_py.serving.isolation.subject import Subject
 from ifrt_py.serving.layout import Bucket, Item, Layout, Sizes
 from ifrt_py.serving.padded import Padded
 
@@ -29,7 +29,7 @@ class Model:
         sample: Any one of the executables, for checks, names and records.
         ready: Those that exist.
         make: Compiles and binds one that does not. None if `sample` takes every shape.
-        traced: Gives a bucket's program, with no compile. None if there is only `sample`'s.
+        subject: What the checks see of `Buckets`.
         proof: If what was shown about the padding holds only for some requests.
     """
 
@@ -37,7 +37,7 @@ class Model:
     sample: LoadedExecutable
     ready: dict[Bucket, LoadedExecutable]
     make: Callable[[Bucket], LoadedExecutable] | None
-    traced: Callable[[Bucket], Program] | None = None
+    subject: Subject | None = None
     proof: Proof | None = None
     _specs: Sequence[ArraySpec] = attrs.field(init=False)
     _placeholders: Sequence[Any] = attrs.field(init=False)

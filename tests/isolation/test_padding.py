@@ -186,6 +186,34 @@ def test_a_length_or_an_index_must_lie_inside_the_request(client, fn, good, bad)
                 queue.submit([floats(2, 3), lengths]).result(60)
 
 
+def test_one_length_may_stand_for_all_rows(client):
+    def fn(x, k):
+        return x[:, k - 1]
+
+    served = buckets(client, fn, X, np.int32(1))
+    assert_as_alone(served, fn, floats(2, 3), np.int32(3))
+    with pytest.raises(ifrt.InvalidArgumentError, match=r"\(k\) points into n"):
+        served(floats(2, 3), np.int32(0))
+
+
+@pytest.mark.parametrize(
+    ("step", "right", "refused"),
+    [
+        ("k = Div(n, twelve)", (3, 13), 10),
+        ("is = Equal(n, twelve) k = Cast<to = 7>(is)", (3, 13), 12),
+    ],
+)
+def test_an_onnx_model_that_rounds_or_compares_its_size_is_tried_at_each(step, right, refused):
+    model = program(f"""f (float[n] x) => (float[n] y) <int64 twelve = {{12}}>
+        {{ n = Size(x) {step} more = Cast<to = 1>(k) y = Add(x, more) }}""")
+    client = ifrt.get_client("onnxruntime")
+    served, alone = serving.Buckets(client, model, sizes={"n": [8, 16]}), client.compile(model)
+    for x in (np.ones(n, "f4") for n in right):
+        np.testing.assert_array_equal(served(x), alone(x))
+    with pytest.raises(ifrt.InvalidArgumentError, match=f"for .*'n': {refused}"):
+        served(np.ones(refused, "f4"))
+
+
 def looked_up(table, ids):
     return table[ids].sum(1)
 
@@ -261,7 +289,8 @@ def test_an_onnx_recurrence_needs_its_lengths_to_run_backwards():
     def recurrence(lengths):
         return program(f"""f (float[n,batch,1] x, int32[batch] k) => (float[2,batch,1] last)
             <float[2,1,1] w = {{1, 2}}, float[2,2] b = {{1, 1, 1, 1}}>
-            {{ all, last = RNN<hidden_size = 1, direction = "bidirectional">(x, w, w, b{lengths}) }}""")
+            {{ all, last = RNN<hidden_size = 1, direction = "bidirectional">
+                (x, w, w, b{lengths}) }}""")
 
     client, args = ifrt.get_client("onnxruntime"), (floats(3, 2)[..., :1].copy(), np.int32([3, 1]))
     with pytest.raises(ifrt.InvalidArgumentError, match=r"the RNN 'all' takes in the padding"):

@@ -128,6 +128,14 @@ def test_independent_rows_are_merged(cpu, fn):
             """most = ReduceMax<keepdims = 0>(x) one = Constant<value = float {1}>()
             steps = Range(one, most, one) total = ReduceSum(steps) y = Add(x, total)""",
         ),
+        *(
+            (
+                "Add",  # at only some numbers of rows
+                f"""n = Size(x) some = Constant<value = int64 {{{some}}}>() k = {op}(n, some)
+                more = Cast<to = 1>(k) y = Add(x, more)""",
+            )
+            for op, some in [("Div", 5), ("Equal", 6), ("Mod", 61)]
+        ),
         ("MeanVarianceNormalization", "y = MeanVarianceNormalization<axes = [0]>(x)"),
     ],
 )

@@ -2,16 +2,25 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import attrs
-import numpy as np
 
 from ifrt_py.serving.isolation import comparing, probes
 from ifrt_py.serving.isolation.run import MisfitError, Run, UndecidedError
 from ifrt_py.serving.isolation.subject import OPEN_SIZES, Case, Outcome, Sizes, Subject
 
-_OPEN_COUNTS = (1, 3)
+_FEW = 3
+_Method: TypeAlias = Callable[["Rows", probes.Weights], tuple[str | None, Run]]
+
+
+class _Verdict(NamedTuple):
+    """`has_threshold` is whether it could be otherwise at other sizes of the other dimensions."""
+
+    problem: str | None
+    has_threshold: bool
 
 
 @attrs.frozen
@@ -40,26 +49,19 @@ class Rows:
         try:
             if self.counts[-1] == 1:
                 return None
-            return (
-                self._of_open_program(weights)
-                if self.subject.has_one_program
-                else self._problem(weights)[0]
-            )
+            if self.subject.has_one_program:
+                return self._of_open_program(weights)
+            return self._remembered(Rows._at_each_count, weights).problem
         except UndecidedError as error:
             return str(error)
-        finally:
-            self.subject.forget()
 
     def _of_open_program(self, weights: probes.Weights) -> str | None:
-        """One small trial stands for all sizes, unless the program compares a size with another."""
+        """One trial stands for all sizes, unless the program compares a size with something."""
         misfit, is_first = None, True
         for size in OPEN_SIZES:
-            trial = attrs.evolve(self, counts=_OPEN_COUNTS, sizes={**self.sizes, "": size})
+            trial = attrs.evolve(self, counts=self.counts[-1:], sizes={**self.sizes, "": size})
             try:
-                problem, has_threshold = trial._problem(weights)
-                if problem is None and has_threshold and is_first:
-                    counts = sorted({_OPEN_COUNTS[-1], self.counts[-1]})
-                    problem, _ = attrs.evolve(trial, counts=counts)._problem(weights)
+                problem, has_threshold = trial._remembered(Rows._at_any_count, weights)
             except MisfitError as error:
                 misfit = misfit or str(error)
                 continue
@@ -68,24 +70,39 @@ class Rows:
             is_first = False
         return misfit if is_first else None
 
-    def _problem(self, weights: probes.Weights) -> tuple[str | None, bool]:
-        """With whether it could be otherwise at larger sizes."""
-        cases = [*map(self._case, self.counts), self._case(self.counts[-1], shift=1)]
-
-        @functools.cache
-        def decided() -> tuple[str | None, Run]:
-            outcomes = [self.subject.evaluate(case, Run()) for case in cases]
-            run = outcomes[-1].run
-            return self._compared(cases, outcomes, weights) or self._probed(run, weights), run
+    def _remembered(self, method: _Method, weights: probes.Weights) -> _Verdict:
+        decided = functools.cache(lambda: method(self, weights))
 
         def to_keep() -> list[bool] | None:
             problem, run = decided()
             # An opaque op's code is no part of the program's fingerprint.
-            return None if problem or run.opaque else [run.has_threshold]
+            return None if problem or run.opaque else [run.has_threshold or bool(run.steps)]
 
+        cases = list(map(self._case, self.counts))
         if (kept := self.subject.remembered(f"rows {self.axes}", cases, to_keep)) is not None:
-            return None, kept[0]
-        return decided()[0], decided()[1].has_threshold
+            return _Verdict(None, *kept)
+        problem, run = decided()
+        return _Verdict(problem, run.has_threshold or bool(run.steps))
+
+    def _at_any_count(self, weights: probes.Weights) -> tuple[str | None, Run]:
+        """A few rows by themselves, and scattered over a full batch, show it for most programs."""
+        most = self.counts[-1]
+        picks = [1, *random.Random(0).choices(range(_FEW), k=max(most, 2 * _FEW) - 2), 0]
+        scattered = Case(self._case(len(picks)).sizes, {self.dimension: [n + 1 for n in picks]})
+        few, full = (self.subject.evaluate(case, Run()) for case in (self._case(_FEW), scattered))
+        steps, run = few.run.steps ^ full.run.steps, full.run
+        is_plain = not (steps or run.has_threshold or run.opaque)
+        if is_plain and self._agree(few, full, picks, range(len(picks))):
+            return None, run
+        near = (int(n) + d for step in steps for n in step.numbers if 0 < n < most for d in (0, 1))
+        counts = sorted({1, min(_FEW, most), most, *near})
+        return attrs.evolve(self, counts=counts)._at_each_count(weights)
+
+    def _at_each_count(self, weights: probes.Weights) -> tuple[str | None, Run]:
+        cases = [*map(self._case, self.counts), self._case(self.counts[-1], shift=1)]
+        outcomes = [self.subject.evaluate(case, Run()) for case in cases]
+        run = outcomes[-1].run
+        return self._compared(cases, outcomes, weights) or self._probed(run, weights), run
 
     def _case(self, count: int, shift: int = 0) -> Case:
         """A shift by one, which brings in a new row and drops the last, shows any dependence.
@@ -102,31 +119,32 @@ class Rows:
         for op, _ in outcomes[-1].run.effects if self.is_retried else ():
             return f"{op} has side effects, which a batch that fails would repeat"
         most = self.counts[-1]
-        if not self._agree(outcomes[-2], outcomes[-1], most - 1, shift=1):
+        if not self._agree(outcomes[-2], outcomes[-1], range(most - 1), range(1, most)):
             plain, shifted = (self.subject.evaluate(case, Run(log=[])).run for case in cases[-2:])
             op = comparing.first_to_mix(plain, shifted, most) or "it"
             return f"{op} mixes rows, or treats them differently by their place"
         for index, (fewer, more) in enumerate(itertools.pairwise(outcomes[:-1])):
             count = self.counts[index]
-            if not self._agree(fewer, more, count, shift=0) and not (
+            if not self._agree(fewer, more, range(count), range(count)) and not (
                 count == 1 and self._one_agrees(more, weights)
             ):
                 runs = (self.subject.evaluate(cases[index + n], Run(log=[])).run for n in (1, 0))
                 return f"{comparing.first_to_differ(*runs) or 'it'} depends on the number of rows"
         return None
 
-    def _agree(self, first: Outcome, second: Outcome, count: int, shift: int) -> bool:
-        """Whether the first `count` rows of `first` are in `second`, `shift` places further on."""
+    def _agree(
+        self, first: Outcome, second: Outcome, rows: Sequence[int], places: Sequence[int]
+    ) -> bool:
+        """Whether those `rows` of `first` are at these `places` in `second`."""
         for axis, own, other in zip(self.axes, first.outputs, second.outputs, strict=True):
             rest = [(*value.shape[:axis], *value.shape[axis + 1 :]) for value in (own, other)]
-            if rest[0] != rest[1] or len(own.shape) <= axis or other.shape[axis] < count + shift:
+            if rest[0] != rest[1] or len(own.shape) <= axis:
+                return False
+            if own.shape[axis] <= max(rows) or other.shape[axis] <= max(places):
                 return False
             with first.run.active():
                 mine, theirs = comparing.side_by_side(own, other, [axis])
-            rows = np.arange(count)
-            if own.shape[axis] < count or not np.array_equal(
-                mine.take(rows, axis), theirs.take(rows + shift, axis)
-            ):
+            if (mine.take(rows, axis) != theirs.take(places, axis)).any():
                 return False
         return True
 
@@ -135,7 +153,7 @@ class Rows:
         one, several = (self._case(count).sizes for count in self.counts[:2])
         if self.subject.has_one_program:  # any other has been compared at its sizes by now
             two = self.subject.evaluate(self._case(2), Run())
-            if not self._agree(two, more, 2, shift=0):
+            if not self._agree(two, more, range(2), range(2)):
                 return False
         cuts = [
             tuple(slice(1 if axis == own else None) for axis in range(len(value.shape)))

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import numpy as np
@@ -23,6 +23,16 @@ class MisfitError(UndecidedError):
     """The program does not take inputs of these sizes."""
 
 
+class Step(NamedTuple):
+    """A comparison, a rounding or the like, of numbers that may be sizes.
+
+    One that `is_monotone` and gives the same for two sizes gives that for all between them.
+    """
+
+    numbers: tuple[float, ...]
+    is_monotone: bool
+
+
 @attrs.define
 class Run:
     """Within `with run.active()`, the operations of `algebra` read and write this.
@@ -39,6 +49,7 @@ class Run:
         has_crossed: Whether an op brought together elements from along a spelled axis.
         has_stride: Whether an op skipped along a spelled axis, so that odd sizes may differ.
         has_threshold: Whether an op would act otherwise at a larger size.
+        steps: Those that an open program took. Any that another size changes is a threshold.
         compares_places: Whether known places along a spelled axis were compared with a symbol.
         blind_accesses: How often a spelled axis was indexed with a symbol.
         carried: The symbols that loops carried, where a few turns stood for all.
@@ -53,6 +64,7 @@ class Run:
     has_crossed: bool = False
     has_stride: bool = False
     has_threshold: bool = False
+    steps: set[Step] = attrs.Factory(set)
     compares_places: bool = False
     blind_accesses: int = 0
     carried: list[Terms] = attrs.Factory(list)

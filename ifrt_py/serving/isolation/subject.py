@@ -37,8 +37,8 @@ class Case(NamedTuple):
         sizes: Those of the program. Under "", that of each open dimension which is not named.
         places: For the dimensions under test, what is at each place: the number of a request's
             element, or `PADDING`.
-        given: The inputs, by their index, that are not symbols: an array, or for one that varies,
-            the number that all its elements have.
+        given: The inputs, by their index, that are not symbols: a `Constant`, or the number that
+            all its real elements have.
     """
 
     sizes: Sizes
@@ -68,7 +68,7 @@ class Subject:
     execute: Execute
     inputs: Sequence[Padded | None]
     specs: Sequence[ArraySpec] = attrs.field()
-    _read: dict[int, tuple[Program, Interpreter]] = attrs.field(init=False, factory=dict)
+    _read: dict[int, tuple[Program, Interpreter]] = attrs.field(factory=dict, kw_only=True)
 
     @specs.default
     def _inputs_of_sample(self) -> Sequence[ArraySpec]:
@@ -78,10 +78,6 @@ class Subject:
     def has_one_program(self) -> bool:
         """Whether its sizes are open, so that what it does at one size it does at all."""
         return not dimensions.are_fixed(self.sample.program.inputs)
-
-    def forget(self) -> None:
-        """Frees the programs that have been read."""
-        self._read.clear()
 
     def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
         """Those of the inputs."""
@@ -116,14 +112,18 @@ class Subject:
         # By identity, as an ONNX program's hash takes in all its weights.
         if (found := self._read.get(id(program))) is None:
             if len(self._read) >= _PROGRAMS_KEPT_READ:
-                self.forget()
+                self._read.clear()
             found = self._read[id(program)] = program, _interpreter(program)
         return found[1]
 
     def _input(self, index: int, shape: tuple[int, ...], dtype: Any, case: Case) -> Value:
         declared, given = self.inputs[index], case.given.get(index)
+        if isinstance(given, Constant):
+            return given
+        if declared is None and given is None:
+            return values.unknown(index, shape, dtype)
         if declared is None:
-            return values.unknown(index, shape, dtype) if given is None else given
+            return values.filled(shape, given, dtype)
         places = [
             np.reshape(case.places[name], [-1 if a == axis else 1 for a in range(len(shape))])
             for axis, name in enumerate(declared.shape)

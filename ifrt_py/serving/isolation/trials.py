@@ -79,6 +79,9 @@ class Trial:
     def _finding(self, given: Mapping[int, Any]) -> Finding:
         alone, padded = self._outcomes(given)
         run = padded.run
+        for step in alone.run.steps ^ run.steps:
+            run.has_threshold = True
+            run.has_stride |= not step.is_monotone
         if (
             [value.dtype for value in alone.outputs] != [value.dtype for value in padded.outputs]
             or not comparing.carries_alike(run, alone.run)

@@ -48,6 +48,8 @@ _NAMES = {
     "Sub": "subtract",
     "Sum": "add",
 }
+_STEPS = ("Abs", "Ceil", "Floor", "Max", "Min", "Round", "Sign")
+_MOST_AXES = 8
 _TESTS = {
     "Equal": "equal",
     "Greater": "greater",
@@ -58,18 +60,20 @@ _TESTS = {
 }
 
 
-def _note_sizes(*operands: Value) -> None:
-    """Sizes that are compared with something may be treated otherwise once they are larger."""
-    if all(isinstance(o, Constant) and o.dtype != bool and len(o.shape) < 2 for o in operands):
-        run.current().has_threshold = True
+def _note_step(*operands: Value, is_monotone: bool = True) -> None:
+    """Sizes that are compared or rounded may be treated otherwise once they are larger."""
+    known = [o.data for o in operands if isinstance(o, Constant) and o.dtype.kind in "iuf"]
+    if len(known) == len(operands):
+        ends = (data.ravel() if data.size <= _MOST_AXES else (data.max(),) for data in known)
+        run.current().steps.add(run.Step(tuple(n for own in ends for n in own), is_monotone))
 
 
 def _elementwise(call: Call, first: Value, *rest: Value) -> Value:
     name = _NAMES[call.kind]
+    if call.kind in _STEPS or (call.kind == "Div" and first.dtype.kind in "iu"):
+        _note_step(first, *rest)
     if not rest:
         return first if call.kind in ("Max", "Min", "Sum") else apply(name, first)
-    if call.kind in ("Max", "Min"):
-        _note_sizes(first, *rest)
     if call.kind == "Pow" and np.all(values.known(rest[0]) == 2):
         return apply(
             "square", apply("multiply", first, values.filled(rest[0].shape, 1, first.dtype))
@@ -78,10 +82,15 @@ def _elementwise(call: Call, first: Value, *rest: Value) -> Value:
 
 
 def _test(call: Call, *operands: Value) -> Value:
-    # Exporters compare each shape with -1, to write a broadcast.
-    if len(operands) == 2 and (call.kind != "Equal" or np.any(values.known(operands[1]) != -1)):
-        _note_sizes(*operands)
+    if call.kind != "Equal":
+        _note_step(*operands)
+    elif not any(_is_all(operand, -1) for operand in operands):  # as exporters write a broadcast
+        _note_step(*operands, is_monotone=any(_is_all(operand, 0, 1) for operand in operands))
     return apply(_TESTS[call.kind], *operands, dtype=_BOOL)
+
+
+def _is_all(value: Value, *numbers: int) -> bool:
+    return isinstance(value, Constant) and set(value.data.flat).issubset(numbers)
 
 
 def _other(call: Call, first: Value, *rest: Value | None) -> Value:
@@ -89,7 +98,7 @@ def _other(call: Call, first: Value, *rest: Value | None) -> Value:
 
 
 def _mod(call: Call, left: Value, right: Value) -> Value:
-    _note_sizes(left, right)
+    _note_step(left, right, is_monotone=False)
     return apply("fmod" if call.get("fmod") else "mod", left, right)
 
 
@@ -97,12 +106,19 @@ def _clip(call: Call, value: Value, low: Value | None = None, high: Value | None
     for name, setting, bound in (("maximum", "min", low), ("minimum", "max", high)):
         limit = values.constant(call.get(setting)) if setting in call.attributes else bound
         if limit is not None:
-            _note_sizes(value, limit)
+            _note_step(value, limit)
             value = apply(name, value, limit, dtype=value.dtype)
     return value
 
 
+def _relu(call: Call, value: Value) -> Value:
+    _note_step(value)
+    return apply("maximum", values.constant(0), value)
+
+
 def _cast(value: Value, dtype: DType) -> Value:
+    if dtype.kind == "b" or (dtype.kind in "iu" and value.dtype.kind == "f"):
+        _note_step(value)
     return value if value.dtype == dtype else apply("convert", value, dtype=dtype)
 
 
@@ -301,7 +317,7 @@ RULES: dict[str, Rule] = {
     "MatMulInteger": _scaled_product(1, np.dtype(np.int32)),
     "Mod": _mod,
     "QLinearMatMul": _scaled_product(3, np.dtype(np.uint8)),
-    "Relu": lambda call, value: apply("maximum", values.constant(0), value),
+    "Relu": _relu,
     "TopK": _top_k,
     "Where": lambda call, *operands: apply("select", *operands),
     "com.microsoft.MatMulIntegerToFloat": _scaled_product(1, _FLOAT),

@@ -74,6 +74,7 @@ def _flatten(call: Call, value: Value) -> Value:
 
 def _squeeze(call: Call, value: Value, given: Value | None = None) -> Value:
     listed, every = call.listed("axes", given), range(len(value.shape))
+    run.current().has_threshold |= not listed
     axes = [every[a] for a in listed] if listed else [a for a in every if value.shape[a] == 1]
     return movement.reshape(value, [n for axis, n in enumerate(value.shape) if axis not in axes])
 
