@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import re
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,12 +13,12 @@ from jax.extend.mlir import ir
 
 from ifrt_py import CompileError, Program
 from ifrt_py.core import custom_calls
+from ifrt_py.system import own_options as carried
 from ifrt_py.system import reentry, source_paths
 from ifrt_py.system.protobuf import field
 from ifrt_xla import jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
 from ifrt_xla.tracing.tracer import MODULE_PREFIX
 
-_OWN_OPTIONS = "ifrt.xla_options"
 _LONGEST_MESSAGE = 2000
 # XLA's settings that name a folder, with their numbers in xla.proto. It saves them with the code.
 _FOLDERS = {
@@ -157,10 +156,7 @@ class Compiler:
 
 def own_options(program: Program) -> dict[str, Any]:
     """The `compiler_options` of the jitted function that `program` was made from."""
-    if _OWN_OPTIONS.encode() not in program.bytecode:
-        return {}
-    marks = program.module().operation.attributes
-    return dict(json.loads(marks[_OWN_OPTIONS].value)) if _OWN_OPTIONS in marks else {}
+    return carried.of(program.module()) if carried.NAME.encode() in program.bytecode else {}
 
 
 def _names_folders(code: Code) -> bool:

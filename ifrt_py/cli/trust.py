@@ -1,6 +1,5 @@
 """What a file holds besides the program that `ifrt inspect` shows. None of it acts by default."""
 
-import json
 import re
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import click
 
 from ifrt_py import FailedPreconditionError, Program
 from ifrt_py.program import archive
+from ifrt_py.system import own_options
 
 option = click.option(
     "--trust",
@@ -17,7 +17,6 @@ option = click.option(
     "Such a file can do anything that you can.",
 )
 
-_OWN_OPTIONS = "ifrt.xla_options"
 # XLA's options that name a file or a folder, some of which hold code, and those passed on to LLVM.
 _REACHES_OUT = re.compile(r"\bxla_(?:\w+_)?(?:dump|file|dir|path|from|extra_options)(?:_\w+)?\b")
 
@@ -42,9 +41,7 @@ def other_sections(path: Path) -> tuple[bool, list[str]]:
 
 def _own_options(program: Program) -> list[str]:
     """The names of the `compiler_options` of the jitted function that it was made from."""
-    if program.format != "stablehlo" or _OWN_OPTIONS.encode() not in program.bytecode:
+    if program.format != "stablehlo" or own_options.NAME.encode() not in program.bytecode:
         return []
-    marks = program.module().operation.attributes
     with archive.malformed_as_damaged(program.name):
-        given = json.loads(marks[_OWN_OPTIONS].value) if _OWN_OPTIONS in marks else {}
-        return list(map(str, dict(given)))
+        return list(map(str, own_options.of(program.module())))

@@ -14,7 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from ifrt_py.core.errors import CompileError, InvalidArgumentError, UnimplementedError
 from ifrt_py.program import jax_internals
-from ifrt_py.system import source_paths
+from ifrt_py.system import own_options, source_paths
 
 BYTECODE_MAGIC = b"ML\xefR"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
@@ -107,13 +107,14 @@ def to_bytecode(module: Any) -> bytes:
 def to_portable(bytecode: bytes) -> bytes:
     """A versioned artifact that newer jaxlibs can read, and older ones too if it has no new op.
 
-    Its source locations name no folder of this machine.
+    It names no folder of this machine.
     """
     age = stablehlo.StablehloCompatibilityRequirement.WEEK_12
     older = stablehlo.get_version_from_compatibility_requirement(age)
     for version in (older, stablehlo.get_current_version()):
         module = parse(bytecode)  # serializing consumes it
         source_paths.shorten(module)
+        own_options.drop_paths(module)
         with _diagnostics(module.context) as problems, contextlib.suppress(ValueError):
             return bytes(stablehlo.serialize_portable_artifact(module, version, True))
     reason = "; ".join(problems)[:_LONGEST_MESSAGE]

@@ -130,6 +130,15 @@ def test_a_folder_in_xlas_settings_is_not_saved_and_still_has_to_fit(python, tmp
     assert folders_in(tmp_path / "plain") == folders_in(tmp_path / "dumped") == []
 
 
+def test_nor_is_one_in_a_jitted_functions_own_options(tmp_path):
+    options = {"xla_dump_to": str(tmp_path / "dump"), "xla_cpu_enable_fast_math": True}
+    program = ifrt.Program.from_jax(jax.jit(abs, compiler_options=options), X)
+    with ifrt.get_client("cpu") as client:
+        client.compile(program).save(tmp_path / "saved")
+        assert "fast_math" in client.load(tmp_path / "saved", strict=True).program.text
+    assert folders_in(tmp_path / "saved") == []
+
+
 def test_an_onnx_exporters_stack_traces_lose_their_folders(tmp_path):
     text = '<ir_version: 10, opset_import: ["" : 21]> g (float[3] x) => (float[3] y) {y = Neg(x)}'
     model, stack = onnx.parser.parse_model(text), "/home/secret customer/model.py"
