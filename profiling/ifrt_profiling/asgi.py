@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import re
 import time
 import uuid
@@ -213,12 +214,17 @@ class _Exchange:
 
 
 def _headers_of(fields: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    """The last of a name counts, except that W3C Trace Context joins its own."""
+    """Headers of one name are one list, as HTTP says.
+
+    Frameworks take the first and proxies add the last, so picking one could name a wrong tenant.
+    """
     values: dict[str, list[str]] = {}
     for name, value in fields:
         values.setdefault(_text(name).lower(), []).append(_text(value))
     return {
-        name: ",".join(filter(None, each)) if name in _TRACE_HEADERS else each[-1]
+        name: ("; " if name == "cookie" else ",").join(
+            filter(None, each if name in _TRACE_HEADERS else dict.fromkeys(each))
+        )
         for name, each in values.items()
     }
 
@@ -242,8 +248,17 @@ def _has_no_body(scope: _Message, headers: Mapping[str, str]) -> bool:
 
 
 def _text(value: bytes) -> str:
-    return _CONTROL.sub(b" ", value).decode(errors="replace").strip()
+    """Many clients send Latin-1. Replacing such letters would make one tenant of two."""
+    plain = _CONTROL.sub(b" ", value).strip()
+    try:
+        return plain.decode()
+    except UnicodeDecodeError:
+        return plain.decode("latin-1")
 
 
 def _bounded(value: Any) -> Any:
-    return value[:MAX_HEADER_CHARACTERS].strip() if isinstance(value, str) else value
+    """A long text ends in a hash of the whole, so that two that begin alike stay apart."""
+    if not isinstance(value, str) or len(value := value.strip()) <= MAX_HEADER_CHARACTERS:
+        return value
+    digest = hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()[:16]
+    return f"{value[: MAX_HEADER_CHARACTERS - len(digest) - 1]}#{digest}"

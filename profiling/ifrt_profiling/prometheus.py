@@ -91,7 +91,8 @@ class PrometheusExporter(Exporter):
                 "'le' or Prometheus's own '__' names; rename the options"
             )
         self._max_label_values = max_label_values
-        self._values: dict[str, set[str]] = {name: set() for name in [*names, "counter"]}
+        # For each label, the values so far as they are shown, with a hash of the whole.
+        self._values: dict[str, dict[str, int]] = {name: {} for name in [*names, "counter"]}
         self._label_sets: set[tuple[str, ...]] = set()
         self._room = MAX_SERIES - _SERIES_OF_A_SET - 6  # less the overflow's, and the unlabelled
         self._room -= len(_MEMORY) * len(client.local_devices)
@@ -196,11 +197,12 @@ class PrometheusExporter(Exporter):
             self._label_sets.add(capped)
         return capped
 
-    def _capped(self, seen: set[str], value: str) -> str:
-        value = encodable(value)[:MAX_LABEL_LENGTH]
-        if value != OVERFLOW and value not in seen:
-            if len(seen) >= self._max_label_values:
-                self._overflows.inc()
-                return OVERFLOW
-            seen.add(value)
-        return value
+    def _capped(self, seen: dict[str, int], value: str) -> str:
+        """A value that is cut to look like an earlier one must not count as that."""
+        shown = encodable(value)[:MAX_LABEL_LENGTH]
+        if shown != OVERFLOW and len(seen) < self._max_label_values:
+            seen.setdefault(shown, hash(value))
+        if shown == OVERFLOW or seen.get(shown) == hash(value):
+            return shown
+        self._overflows.inc()
+        return OVERFLOW

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import http.client
 import queue
 import re
@@ -147,9 +148,10 @@ def test_a_missing_id_is_made_and_odd_headers_are_bounded_text(service):
     replies = [service.ask("/pool", headers) for headers in ({}, {"X-Request-ID": ""})]
     assert len({summary.key for _, summary in replies}) == 2
     assert all(reply.getheader("X-Request-ID") == summary.key for reply, summary in replies)
-    odd = "請求<b>\t".encode() + b"\xff" + b"k" * 9000
+    odd = "請求<b>\t".encode() + b"k" * 9000
     reply, summary = service.ask("/pool", {"X-Request-ID": odd, "X-Tenant": odd, "tracestate": odd})
-    expected = ("請求<b> \ufffd" + "k" * 9000)[:512]
+    whole = "請求<b> " + "k" * 9000
+    expected = f"{whole[:495]}#{hashlib.sha256(whole.encode()).hexdigest()[:16]}"
     assert summary.custom_options == {"profiling_key": expected, "tenant": expected}
     assert reply.getheader("X-Request-ID").encode("latin-1").decode() == expected
 

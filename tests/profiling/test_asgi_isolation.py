@@ -62,7 +62,7 @@ def called(app, *headers, kind="http"):
     async def send(message):
         sent.append(message)
 
-    fields = [(name.encode(), value.encode()) for name, value in headers]
+    fields = [(name.encode(), value.encode("latin-1")) for name, value in headers]
     asyncio.run(app({"type": kind, "headers": fields}, receive, send))
     return json.loads(sent[-1]["body"])
 
@@ -123,6 +123,17 @@ def test_trace_headers_are_read_as_their_standard_says(parents, states, expected
     headers = [*(("traceparent", p) for p in parents), *(("TraceState", s) for s in states)]
     options = called(RequestMiddleware(options_as_reply), *headers)
     assert (options.get("tracestate"), "traceparent" in options) == (expected, bool(expected))
+
+
+def test_different_headers_never_make_one_tenant():
+    def tenant(*values, name="x-tenant"):
+        app = RequestMiddleware(options_as_reply, tenant=lambda headers: headers[name])
+        return called(app, *((name, value) for value in values))["tenant"]
+
+    assert (tenant("müller"), tenant("möller")) == ("müller", "möller")
+    assert (tenant("acme", "acme"), tenant("globex", "acme")) == ("acme", "globex,acme")
+    assert tenant("tenant=acme", "theme=dark", name="cookie") == "tenant=acme; theme=dark"
+    assert tenant("t" * 600 + "a") != tenant("t" * 600 + "b")
 
 
 @pytest.mark.parametrize("follows_header", [True, False])

@@ -118,6 +118,16 @@ def test_metrics_agree_with_the_ledger_and_keep_text_as_text(client, awkward_key
     assert generate_latest(registry) == b""
 
 
+def test_two_long_values_that_begin_alike_are_not_one_label(client, model):
+    registry, start = CollectorRegistry(), "t" * 128
+    with PrometheusExporter(client, ["tenant"], registry=registry) as exporter:
+        for end in "aab":
+            model("k", tenant=start + end).wait()
+        exporter.flush()
+        counts = {s.labels["tenant"]: s.value for s in scrape(registry, "ifrt_executions_total")}
+        assert counts == {start: 2, "__other__": 1}
+
+
 def test_label_values_are_capped_and_nothing_is_lost(client, model):
     registry = CollectorRegistry()
     with PrometheusExporter(client, ["tenant"], max_label_values=2, registry=registry) as exporter:
