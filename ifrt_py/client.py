@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import logging
 import os
 import threading
 import time
@@ -23,7 +24,7 @@ from ifrt_py.core.errors import Error, InvalidArgumentError, NotFoundError, Unav
 from ifrt_py.core.events import CompileKind, Event, note_compile
 from ifrt_py.executable import LoadedExecutable, loaded
 from ifrt_py.execution import process, transfer
-from ifrt_py.execution.client_state import ClientState, LaunchHook, RequestHook
+from ifrt_py.execution.client_state import ClientState, LaunchHook, Phase, RequestHook
 from ifrt_py.observe.delivery import Delivery, Observer
 from ifrt_py.observe.feed import Feed
 from ifrt_py.observe.recorder import Recorder
@@ -248,8 +249,19 @@ def default_client() -> Client:
         with _making_default:
             if _default is None or (_default is client and not process.is_exiting()):
                 _default = get_client()
+                _say_if_unobserved(client, _default)
             client = _default
     return client
+
+
+def _say_if_unobserved(old: Client | None, new: Client) -> None:
+    """A server that opens its ledger and then forks its workers would lose all in silence."""
+    if old and old._state.phase is Phase.FORKED and old._state.recorder and not new._state.recorder:
+        logging.getLogger("ifrt_py").warning(
+            "process %d was forked, and its parent's ledgers and exporters do not see its work; "
+            "make its own after the fork, or run the program under ifrt record",
+            os.getpid(),
+        )
 
 
 def list_backends() -> list[BackendStatus]:

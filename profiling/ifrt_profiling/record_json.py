@@ -9,7 +9,7 @@ from ifrt_profiling.feed import COMPILE_KINDS, OUTCOMES, Compile, RequestEnd
 from ifrt_profiling.file_marks import FileMark, Stored
 from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError, Op
 
-VERSION = 2
+VERSION = 3
 
 _T = TypeVar("_T")
 _TIMES = ("start_ns", "dispatch_ns", "queue_ns", "run_ns")

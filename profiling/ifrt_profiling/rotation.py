@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ifrt_profiling import ledger_lines, record_json
 from ifrt_profiling.file_marks import FileMark, Gaps, gaps_of
+from ifrt_py.system.files import OWNER_ONLY
 
 _EVENT = re.compile(rb'\{"%b":\d+,(?:"event":"(\w+)")?' % ledger_lines.MARK.encode())
 _AFTER_OPTIONS = b'},"start_ns":'  # an option may have any field's name
@@ -31,6 +32,7 @@ def rotate(target: Path, backups: int, note_removal: Callable[[Gaps, Gaps], None
         names[-1].unlink()
         note_removal(*contents)
     for newer, older in reversed(list(itertools.pairwise(names))):
+        newer.chmod(newer.stat().st_mode & OWNER_ONLY)  # earlier releases let others read them
         newer.replace(older)
 
 

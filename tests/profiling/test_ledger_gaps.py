@@ -82,9 +82,10 @@ def test_an_earlier_releases_files_are_whole_and_rotate_as_ours(run, tmp_path):
     assert run(tmp_path / "l", 1, max_bytes=1, backups=1).removed == records + 2
 
 
-def test_stored_marks_are_still_read():
-    gaps = ifrt_profiling.load(FIXTURES / "ledger-v2-marks.jsonl").gaps
-    assert gaps == Gaps(removed_records=40, removed_requests=20, unwritten=3, unclosed=1)
+def test_rotation_closes_an_earlier_releases_files_to_others(run, tmp_path):
+    Path(shutil.copy(FIXTURES / "ledger-v2.jsonl", tmp_path / "l.1")).chmod(0o644)
+    run(tmp_path / "l", 1, max_bytes=1, backups=20)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
 def test_a_ledger_is_closed_by_any_exit_but_not_by_a_kill(python, tmp_path):
@@ -126,6 +127,18 @@ def test_a_forked_child_keeps_no_lock_and_writes_nothing(python, tmp_path, endin
         ifrt_profiling.Ledger(ifrt.get_client("reference"), path="l").close()
     """)
     assert ifrt_profiling.load(tmp_path / "l").gaps.unclosed == (ending != "ledger.close()")
+
+
+def test_a_forked_worker_is_told_that_its_parents_ledger_does_not_see_it(python):
+    code = """
+        import logging, os, sys, ifrt_profiling, ifrt_py as ifrt
+        logging.basicConfig(stream=sys.stdout)
+        ledger = ifrt_profiling.Ledger(path="l")
+        if os.fork() == 0:
+            ifrt.default_client(), ifrt.default_client(), os._exit(0)
+        os.wait()
+    """
+    assert python(code, env={"IFRT_BACKEND": "reference"}).count("make its own after the fork") == 1
 
 
 def test_a_descriptor_that_the_program_took_over_is_left_alone(client, tmp_path):

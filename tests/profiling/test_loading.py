@@ -12,8 +12,8 @@ import ifrt_py as ifrt
 from ifrt_profiling import loading, report, requests
 
 FIXTURES = Path(__file__).parent / "fixtures"
-VERSION_1, VERSION_2 = ([f"ledger-v{n}.jsonl", f"trace-v{n}.json"] for n in (1, 2))
-FILES = VERSION_1 + VERSION_2
+VERSION_1, VERSION_2, VERSION_3 = ([f"ledger-v{n}.jsonl", f"trace-v{n}.json"] for n in (1, 2, 3))
+FILES = VERSION_1 + VERSION_2 + VERSION_3
 
 
 @pytest.mark.parametrize("name", VERSION_1)
@@ -51,6 +51,15 @@ def test_version_2_opens_whole(names):
     assert why.parts == {"compile": 400, "running": 300, "host": 200, "waiting": 100}
     assert [(each.key, each.ns) for each in why.waited_behind] == [(7, 100)]
     assert [record.first_run for record in loaded.records()] == [False, True, False]
+
+
+@pytest.mark.parametrize("names", [VERSION_3[:1], VERSION_3[1:], VERSION_3], ids=str)
+def test_version_3_adds_what_the_files_lack(names):
+    loaded = ifrt_profiling.load(*(FIXTURES / name for name in names))
+    assert loaded.requests() == ifrt_profiling.load(FIXTURES / VERSION_2[0]).requests()
+    assert loaded.gaps == ifrt_profiling.Gaps(
+        removed_records=40, removed_requests=20, unwritten=3, unclosed=1
+    )
 
 
 def books_as_values(books):
@@ -104,9 +113,9 @@ def test_ordinary_variations_read_the_same(name, variation, tmp_path):
         ),
         (b'{"traceEvents": [{"ph": "X"', ifrt.DataLossError, "cut short"),
         (b"\x1f\x8b\x08", ifrt.DataLossError, "damaged"),
-        (b'{"ifrt_ledger": 3}', ifrt.InvalidArgumentError, "version 3.*upgrade"),
+        (b'{"ifrt_ledger": 4}', ifrt.InvalidArgumentError, "version 4.*upgrade"),
         (
-            b'{"traceEvents": [], "metadata": {"ifrt_trace": {"version": 3}}}',
+            b'{"traceEvents": [], "metadata": {"ifrt_trace": {"version": 4}}}',
             ifrt.InvalidArgumentError,
             "upgrade",
         ),
