@@ -106,6 +106,19 @@ class Instrumentation:
         return f"<Instrumentation{'' if _active and self in _active.users else ' (closed)'}>"
 
 
+class _Jitted(adoption.Function):
+    """What `jax.jit` gives meanwhile. It prints as JAX's own object, and passes for one."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return repr(self.jitted)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.jitted)
+
+
 class _Patches:
     """The changes to JAX, and a `Dispatch` for each function that lives."""
 
@@ -161,7 +174,7 @@ class _Patches:
 
     def _new_function(self, jitted: Any) -> Any:
         """Its calls come straight to us, and not by way of JAX's `cache_miss`."""
-        function = adoption.Function(jitted, self._call_of(*jax_internals.parts_of(jitted)))
+        function = _Jitted(jitted, self._call_of(*jax_internals.parts_of(jitted)))
         with _lock:
             if _active is not self:
                 return jitted

@@ -55,6 +55,8 @@ class _Preceded:
         functools.update_wrapper(self, self._function)
         self.__module__ = module.__name__
         setattr(module, name, self)
+        if self._function in os.supports_fd:
+            os.supports_fd.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._first(*args)

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from ifrt_profiling.ledger_file import LedgerFile
 from ifrt_profiling.ledger_writer import LedgerWriter
-from ifrt_py import Client, Error
+from ifrt_py import Client
 from ifrt_py.cli import last_calls
 from ifrt_py.client import ON_NEW_CLIENT
 from ifrt_py.system import threads
@@ -67,7 +67,7 @@ class _Recording:
         try:
             file = LedgerFile(path if self._run.is_first else next(spares), spare_paths=spares)
             self._writers[LedgerWriter(client, file)] = process
-        except (Error, RuntimeError) as error:  # the latter if there can be no more threads
+        except Exception as error:  # the program must run all the same
             self._run.say(f"not recording process {process}: {error}")
         last_calls.before_answering_its_parent(lambda: self._each(LedgerWriter.catch_up))
 

@@ -7,6 +7,8 @@ import logging
 import threading
 from collections.abc import Callable, Hashable
 
+from ifrt_py.system.threads import OwnThread
+
 IDLE_SECONDS = 5.0
 
 
@@ -62,7 +64,7 @@ class Workers:
         """Wakes or starts one for a new lane. False if there is none, and none can be started."""
         if len(self._runnable) >= self._free and self._threads < self._max_threads:
             try:
-                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                OwnThread(self._serve, self._name)
             except RuntimeError:  # the system's limit, or Python 3.12 once it has begun to exit
                 return self._threads > 0
             self._threads += 1

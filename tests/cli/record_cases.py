@@ -104,7 +104,8 @@ def what_it_can_see_of_its_process():
     print([signal.getsignal(number) for number in (1, 2, 13, 14, 15)], signal.set_wakeup_fd(-1))
     print(signal.pthread_sigmask(signal.SIG_BLOCK, []), sys.path[1:], os.environ.get("PYTHONPATH"))
     print([thread.name for thread in threading.enumerate()], os.kill)
-    print(pickle.loads(pickle.dumps(os._exit)) is os._exit)
+    print(pickle.loads(pickle.dumps(os._exit)) is os._exit, os.execve in os.supports_fd)
+    print(repr(double).partition(" at ")[0], isinstance(double, type(jnp.tanh)))
     for arguments in ((), (os.getpid(), "15"), (os.getpid(), 0), (os.getpid(), 999)):
         try:
             print(os.kill(*arguments))

@@ -17,7 +17,7 @@ import ifrt_profiling
 
 pytestmark = pytest.mark.slow
 
-RECORD = [sys.executable, "-m", "ifrt_py.cli", "record"]
+RECORD = [sys.executable, "-P", "-m", "ifrt_py.cli", "record"]
 WORK = """
     import jax, numpy as np
 
@@ -171,6 +171,18 @@ def test_a_launchers_own_start_up_hook_runs_and_hides_nothing(record, tmp_path, 
     process = record(WITHOUT_JAX + "\n    work(2)", sys.executable, "-c", launcher, *program)
     output, errors = process.communicate(timeout=120)
     assert (output, reported(errors), errors.count("\n")) == ("its own\n" * (not options), [2], 1)
+
+
+def test_the_programs_own_modules_are_neither_run_early_nor_hidden(record, tmp_path):
+    for name in "click", "queue", "statistics":  # the recording imports their namesakes
+        (tmp_path / f"{name}.py").write_text("print(__name__)")
+    code = """
+        import work
+        work.work(2), print("worked")
+        import click, queue, statistics
+    """
+    output, errors = record(code, sys.executable, "app.py").communicate(timeout=120)
+    assert (output.split(), reported(errors)) == (["worked", "click", "queue", "statistics"], [2])
 
 
 def test_two_commands_in_one_folder_are_both_recorded(record, tmp_path):

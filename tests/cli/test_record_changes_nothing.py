@@ -79,6 +79,8 @@ def test_gunicorn_with_preload_answers_replaces_its_workers_and_stops(tmp_path, 
                     assert connection.getresponse().read().decode() == f"[{2 * number}.]"
             server.terminate()
             errors = server.communicate(timeout=120)[1]
-    assert (server.returncode, "[ERROR]" in errors, "Traceback" in errors) == (0, False, False)
+    # A worker that has just been forked has no handler yet, and gunicorn logs how it ended.
+    problems = [line for line in errors.splitlines() if "[ERROR]" in line and "SIGTERM" not in line]
+    assert (server.returncode, problems, "Traceback" in errors) == (0, [], False)
     loaded = ifrt_profiling.load(*(tmp_path / way).glob("ledger*"))
     assert (len(loaded.records()), bool(loaded.gaps)) == (9 if way == "recorded" else 0, False)

@@ -14,7 +14,7 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from ifrt_py import adoption
+from ifrt_py import UnimplementedError, adoption
 from ifrt_xla import jaxlib_api, mlir, native, probes, run_id, scheduled_probes
 from ifrt_xla.jit import jax_internals
 from ifrt_xla.jit.code import Code
@@ -77,6 +77,14 @@ def _compiled(
     client: adoption.ClientState, computation: Any, is_instrument: bool
 ) -> tuple[Any, Code]:
     """Probes would show in a tiny call, so there they wait for an observer."""
+    if not _can_have_probes(computation) and run_id.is_asked_for(_bytecode(computation)):
+        problem = (
+            "in a jitted function, host_callback gets options only on a CPU, in one process and "
+            "with the C++ extension; use client.compile"
+        )
+        if not is_instrument:
+            raise UnimplementedError(problem)
+        logging.getLogger("ifrt_xla").warning(problem)  # it then does just what plain JAX does
     defers = client.recorder is None and _is_tiny(computation.stablehlo())
     executable = (jax_internals.plain_compile if defers else _with_probes)(computation)
     code = Code(client, executable.unsafe_call, has_run=False)
@@ -105,22 +113,25 @@ def _chooses_placement(module: Any) -> bool:
     )
 
 
+def _can_have_probes(computation: Any) -> bool:
+    """Across processes, collectives hang unless all of them run the same code."""
+    devices = jax_internals.device_list(computation)
+    is_local = len({device.process_index for device in devices}) == 1
+    return is_local and devices[0].platform == "cpu" and native.has_probes()
+
+
+def _bytecode(computation: Any) -> bytes:
+    computation.stablehlo().operation.write_bytecode(file := io.BytesIO())
+    return file.getvalue()
+
+
 def _with_probes(
     computation: Any, otherwise: Callable[[Any], Any] = jax_internals.plain_compile
 ) -> Any:
-    devices, file = jax_internals.device_list(computation), io.BytesIO()
-    computation.stablehlo().operation.write_bytecode(file)
-    bytecode = file.getvalue()
-    # Across processes, collectives hang unless all of them run the same code.
-    is_local = len({device.process_index for device in devices}) == 1
-    if not (is_local and devices[0].platform == "cpu" and native.has_probes()):
-        if run_id.is_asked_for(bytecode):
-            logging.getLogger("ifrt_xla").warning(
-                "in a jitted function, host_callback gets options only on a CPU and with the C++ "
-                "extension; use client.compile"
-            )
+    if not _can_have_probes(computation):
         return otherwise(computation)
 
+    devices, bytecode = jax_internals.device_list(computation), _bytecode(computation)
     donates = b"tf.aliasing_output" in bytecode or b"jax.buffer_donor" in bytecode
     late = scheduled_probes.can_add(len(bytecode), donates=donates)
     with jaxlib_api.new_ir_context(), ir.Location.unknown():

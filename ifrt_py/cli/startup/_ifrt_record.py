@@ -48,6 +48,37 @@ class _Watcher:
             self._importing.remove(thread)
 
 
+class _Installed:
+    """An import hook for what the recording itself imports, on this thread, in a `with` block.
+
+    The program may have a `statistics.py` of its own. We must not run that, nor hide it.
+    """
+
+    def __init__(self, folders: list[str]) -> None:
+        self._folders, self._thread = folders, _thread.get_ident()
+        self._namesakes: set[str] = set()
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if path is not None or name in _WATCHED or self._thread != _thread.get_ident():
+            return None
+        find = sys.modules["_frozen_importlib_external"].PathFinder.find_spec
+        ours, its = find(name, self._folders), find(name)
+        if ours is None or its is None or ours.origin in (None, its.origin):
+            return None
+        self._namesakes.add(name)
+        return ours
+
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *exception: object) -> None:
+        # A new list, as an import on another thread may be going through the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        for name in list(sys.modules):
+            if name.partition(".")[0] in self._namesakes:
+                del sys.modules[name]
+
+
 class _Run:
     """What the recording needs to know of the process as it began."""
 
@@ -57,6 +88,7 @@ class _Run:
         self.ledger, self._began = os.environ[_LEDGER], time.time()
         os.environ[_FIRST] = self._first = os.environ.get(_FIRST) or str(os.getpid())
         self._errors, self._has_ended = _identity(2), False
+        self._folders = sys.path[:]  # which do not have the program's own yet
 
     @property
     def is_first(self) -> bool:
@@ -65,9 +97,10 @@ class _Run:
 
     def start(self) -> None:
         try:
-            from ifrt_py.cli import recording
+            with _Installed(self._folders):
+                from ifrt_py.cli import recording
 
-            recording.start(self)
+                recording.start(self)
         except Exception as error:  # the program must run all the same
             self.say(f"not recording {sys.executable}: {type(error).__name__}: {error}")
 
