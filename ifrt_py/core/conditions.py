@@ -37,6 +37,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "trunc": math.trunc,
     "round": round,
     "float": float,
+    "pow": math.pow,
 }
 _OPERATORS = _INFIX | _FUNCTIONS
 
@@ -83,7 +84,8 @@ def violation(
             index = max([first, *condition._inputs])
             return index, (
                 f"has the shape {list(shapes[index])}, and the program was exported only for "
-                f"{condition}; change the size, or export the module with an example of this one"
+                f"{condition}; change the size, or export the module again with an example of "
+                "this one, and bounds that allow it"
             )
     return None
 

@@ -11,28 +11,11 @@ import pytest
 import ifrt_profiling
 import ifrt_py as ifrt
 from ifrt_py import serving
+from torch_modules import assert_close, module_of
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
 BATCH = {0: "batch"}
-
-
-@pytest.fixture
-def client():
-    torch.manual_seed(0)
-    with ifrt.get_client("onnxruntime") as client:
-        yield client
-
-
-def module_of(forward, **parts):
-    made = type("Net", (nn.Module,), {"forward": forward})()
-    for name, part in parts.items():
-        setattr(made, name, part)
-    return made.eval()
-
-
-def assert_close(got, expected):
-    np.testing.assert_allclose(np.asarray(got), expected.detach().numpy(), 1e-5, 1e-5, strict=True)
 
 
 def conv_net():

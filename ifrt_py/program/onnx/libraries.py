@@ -9,7 +9,7 @@ from ifrt_py.core.errors import UnavailableError
 # ONNX Runtime 1.32 ends the process if it runs one of these on a tensor with no elements.
 CRASH_WHEN_EMPTY = ("ConvTranspose", "GRU", "InstanceNormalization", "LSTM", "RNN")
 
-_FATAL = 4  # as a level of logging. Errors reach the caller, so they need not be printed too.
+FATAL = 4  # as a level of logging. Errors reach the caller, so they need not be printed too.
 
 
 def onnx() -> Any:
@@ -21,7 +21,7 @@ def session(model: bytes | str) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is on in the wheel for Linux
     runtime = _imported("onnxruntime")
     options = runtime.SessionOptions()
-    options.log_severity_level = _FATAL
+    options.log_severity_level = FATAL
     wanted = ("CUDAExecutionProvider", "CPUExecutionProvider")
     providers = [name for name in wanted if name in runtime.get_available_providers()]
     return runtime.InferenceSession(model, options, providers, enable_fallback=False)

@@ -14,6 +14,7 @@ class Call(NamedTuple):
     Attributes:
         names: See `Contents.parameter_names`.
         axes: For each tensor, what `dynamic_shapes` says of its axes.
+        flags: The bools that were given by name, which are no inputs of the program.
     """
 
     args: tuple[Any, ...]
@@ -21,6 +22,7 @@ class Call(NamedTuple):
     dynamic_shapes: Any
     names: tuple[str, ...]
     axes: list[dict[int, Any]]
+    flags: dict[str, bool]
 
 
 def of(
@@ -28,8 +30,10 @@ def of(
 ) -> Call:
     """The examples are copied: the exporter would take a tensor given twice for one input."""
     subject, signature = type(module).__name__, inspect.signature(module.forward)
+    flags = {name: value for name, value in named.items() if type(value) is bool}
     try:
-        bound = signature.bind(*examples, **named)
+        signature.bind(*examples, **named)
+        bound = signature.bind(*examples, **{n: v for n, v in named.items() if n not in flags})
     except TypeError as error:
         raise InvalidArgumentError(
             f"{subject}: the examples do not fit its forward: {error}"
@@ -45,7 +49,7 @@ def of(
     axes: list[dict[int, Any]] = []
     shapes = _aligned(subject, dynamic_shapes, arguments, axes)
     shapes = None if dynamic_shapes is None else shapes
-    return Call(bound.args, bound.kwargs, shapes, (*in_order, *by_name), axes)
+    return Call(bound.args, bound.kwargs, shapes, (*in_order, *by_name), axes, flags)
 
 
 def _places(signature: inspect.Signature) -> Any:

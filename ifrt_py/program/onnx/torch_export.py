@@ -2,6 +2,9 @@
 
 import ast
 import collections
+import contextlib
+import importlib.util
+import json
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +30,15 @@ def from_torch(
         raise InvalidArgumentError(f"expected a torch.nn.Module, got {type(module).__name__}")
     name = type(module).__name__
     call = torch_call.of(torch, module, examples, named, dynamic_shapes)
-    exported = _export(torch, module, call)
+    with _passing(module, call.flags):
+        return _program(torch, name, module, call)
+
+
+def _program(torch: Any, name: str, module: Any, call: torch_call.Call) -> Contents:
+    from ifrt_py.program.onnx import torch_check, torch_sizes, torch_state  # these import torch
+
+    with torch_state.restored(module):
+        exported = _export(torch, module, call)
     traced, graph = exported.exported_program, exported.model.graph
     _check_is_pure(name, traced)
     _check_has_no_dropout(name, module, traced)
@@ -44,15 +55,34 @@ def from_torch(
         output += "_"
     _name_ops(graph)
     _name_signature(graph, [*inputs, *(output + path for path in result.paths())])
+    _check_stayed_open(name, graph, call.axes)
+
+    sizes = torch_sizes.Sizes(name, exported, call.axes)
+    with torch_state.restored(module):
+        torch_check.check(module, call, exported, sizes)
+    _clear_notes(exported.model)
+    if conditions := sizes.conditions():
+        stored = {"version": model.CONDITIONS_VERSION, "conditions": conditions}
+        exported.model.metadata_props[model.CONDITIONS_KEY] = json.dumps(stored)
 
     with tempfile.TemporaryDirectory() as folder:
         exported.save(path := Path(folder, "model.onnx"))  # with external data, if it is large
         program = model.from_onnx(path, None)
-    program = attrs.evolve(
+    return attrs.evolve(
         program, name=name, parameters=parameters, parameter_names=call.names, result=result
     )
-    _check_stayed_open(program, call.axes)
-    return program
+
+
+@contextlib.contextmanager
+def _passing(module: Any, flags: Mapping[str, bool]) -> Iterator[None]:
+    """Adds `flags` to each call of `module`, out of the exporter's sight."""
+    with contextlib.ExitStack() as stack:
+        if flags:
+            hook = module.register_forward_pre_hook(
+                lambda _, args, kwargs: (args, {**kwargs, **flags}), with_kwargs=True
+            )
+            stack.callback(hook.remove)
+        yield
 
 
 def _torch() -> Any:
@@ -68,7 +98,8 @@ def _export(torch: Any, module: Any, call: torch_call.Call) -> Any:
     # Without keywords, the exporter takes a last dict for those.
     args = (*call.args, {}) if not call.kwargs else call.args
     try:
-        with warnings.catch_warnings():
+        # With gradients it fails on attention that has a learned bias, as in T5 and Swin.
+        with warnings.catch_warnings(), torch.no_grad(), _recurrent_layers_as_loops(torch, call):
             warnings.simplefilter("ignore")  # those that matter are errors of ours
             return torch.onnx.export(
                 module,
@@ -81,9 +112,35 @@ def _export(torch: Any, module: Any, call: torch_call.Call) -> Any:
     except Exception as error:
         cause = error.__cause__ or error
         gist = str(cause).strip().partition("\n\n")[0][:1000]
+        if "transformers.cache_utils" in gist:
+            raise CompileError(
+                f"{type(module).__name__} returns a cache object, and a program has only tensors; "
+                "pass use_cache=False to from_torch, or if forward takes no such argument, to the "
+                "from_pretrained that makes the model, which sets its config.use_cache"
+            ) from error
         raise CompileError(
             f"{type(module).__name__}: PyTorch could not export it: {type(cause).__name__}: {gist}"
         ) from error
+
+
+@contextlib.contextmanager
+def _recurrent_layers_as_loops(torch: Any, call: torch_call.Call) -> Iterator[None]:
+    """The exporter does this for its first pass alone. Its second would fix a sequence's length."""
+    names = [f"register_{layer}_while_loop_decomposition" for layer in ("lstm", "gru")]
+    patches = importlib.util.find_spec("torch.export._patches")  # which not every version has
+
+    def forget_kernels() -> None:  # an op keeps the one that an earlier export gave it
+        for op in torch.ops.aten.lstm.input, torch.ops.aten.gru.input:
+            vars(op).get("_dispatch_cache", {}).clear()
+
+    with contextlib.ExitStack() as stack:
+        if patches and any(call.axes):
+            stack.callback(forget_kernels)
+            for name in names:
+                module = importlib.import_module(patches.name)
+                stack.enter_context(getattr(module, name, contextlib.nullcontext)())
+            forget_kernels()
+        yield
 
 
 def _check_is_pure(name: str, traced: Any) -> None:
@@ -142,7 +199,18 @@ def _name_ops(graph: Any) -> None:
         for index, value in enumerate(node.outputs):
             if value.name:  # an optional output that is left out has none
                 value.name = f"{node.name}:{index}"
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
+
+
+def _clear_notes(exported: Any) -> None:
+    """Drops the exporter's notes, which have stack traces with the paths of this machine."""
+    graphs = [exported.graph, *(function.graph for function in exported.functions.values())]
+    graphs += [inner for graph in graphs for inner in graph.subgraphs()]
+    for graph in graphs:
+        values = [*graph.inputs, *graph.initializers.values()]
+        values += [value for node in graph for value in node.outputs]
+        for part in (exported, graph, *graph, *values):
+            part.metadata_props.clear()
+            part.doc_string = None
 
 
 def _steps(paths: Sequence[str]) -> Iterator[str]:
@@ -160,14 +228,15 @@ def _name_signature(graph: Any, names: Sequence[str]) -> None:
         value.name = name
 
 
-def _check_stayed_open(program: Contents, axes: Sequence[Mapping[int, Any]]) -> None:
+def _check_stayed_open(subject: str, graph: Any, axes: Sequence[Mapping[int, Any]]) -> None:
     """The exporter fixes, with no error, a size that the module's code depends on."""
-    for spec, wanted in zip(program.inputs, axes, strict=True):
+    for value, wanted in zip(graph.inputs, axes, strict=True):
+        shape = [size if type(size) is int else str(size) for size in value.shape]
         for axis, dimension in wanted.items():
-            size, name = spec.shape[axis], getattr(dimension, "__name__", dimension)  # of a `Dim`
+            size, name = shape[axis], getattr(dimension, "__name__", dimension)  # of a `Dim`
             if isinstance(name, str) and (size != name if name is dimension else type(size) is int):
                 raise CompileError(
-                    f"{program.name}: the dimension {name!r} did not stay open, and {spec.path} is "
-                    f"{spec}: the module fixes it or ties it to another; give axes that must agree "
-                    "one name, and examples a size above 1"
+                    f"{subject}: the dimension {name!r} did not stay open, and {value.name} has "
+                    f"the shape {shape}: the module fixes it or ties it to another; give axes "
+                    "that must agree one name, and examples a size above 1"
                 )
