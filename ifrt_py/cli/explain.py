@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ifrt_profiling import explanation, file_marks, loading, requests
+from ifrt_profiling import explanation, file_marks, loading, requests, rotation
 from ifrt_py.cli.display import Progress, echo_json, echo_notes, json_option
 
 
@@ -23,6 +23,7 @@ def command(files: tuple[Path, ...], key: str, by: str, as_json: bool) -> None:
     Example:
       ifrt explain ledger.jsonl* samples.json --key req-42
     """
+    echo_notes(rotation.remarks(files))  # first, as the key may be in one of those
     with Progress(f"reading {', '.join(map(str, files))}"):
         books = loading.load_books(*files)
         request = requests.latest_with(books, requests.typed_key(books, key))

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 import ifrt_profiling
-from ifrt_profiling import file_marks, loading, requests
+from ifrt_profiling import file_marks, loading, requests, rotation
 from ifrt_profiling.report import figures, page, terminal
 from ifrt_py.cli.display import Progress, echo_json, echo_notes, json_option
 
@@ -73,6 +73,7 @@ def command(
         click.echo(terminal.overview(books, by, top))
     if as_json or chosen:  # the overview has these
         echo_notes(file_marks.remarks(books.gaps))
+    echo_notes(rotation.remarks(files))
     for output in filter(None, (html, csv)):
         click.echo(f"Wrote {output}", err=True)
 

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import os
 import re
+import shlex
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ifrt_profiling import ledger_lines, record_json
 from ifrt_profiling.file_marks import FileMark, Gaps, gaps_of
+from ifrt_profiling.text import counted
 from ifrt_py.system.files import OWNER_ONLY
 
 _EVENT = re.compile(rb'\{"%b":\d+,(?:"event":"(\w+)")?' % ledger_lines.MARK.encode())
@@ -34,6 +36,20 @@ def rotate(target: Path, backups: int, note_removal: Callable[[Gaps, Gaps], None
     for newer, older in reversed(list(itertools.pairwise(names))):
         newer.chmod(newer.stat().st_mode & OWNER_ONLY)  # earlier releases let others read them
         newer.replace(older)
+
+
+def remarks(paths: Sequence[Path]) -> Iterator[str]:
+    """One for each ledger among `paths` that has older files which are not among them."""
+    given = {path.resolve() for path in paths}
+    for target in sorted(filter(Path.is_file, given)):
+        with contextlib.suppress(OSError):
+            numbered = re.compile(rf"{re.escape(target.name)}\.\d+").fullmatch
+            others = {each for each in target.parent.iterdir() if numbered(each.name)} - given
+            if count := sum(_is_own(each, target) for each in others):
+                yield (
+                    f"This leaves out {counted(count, 'older file')} of {target.name}; "
+                    f"for all of them, name {shlex.quote(str(target))}*"
+                )
 
 
 def _is_own(path: Path, target: Path) -> bool:

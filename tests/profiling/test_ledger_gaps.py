@@ -61,6 +61,13 @@ def test_what_rotation_removes_is_counted_exactly_across_restarts(
     assert all(remark in said("explain", *files, "--key", key) for key in ("block", "gone"))
 
 
+def test_the_commands_say_that_they_were_not_given_the_older_files(run, tmp_path):
+    run(newest := tmp_path / "l", 2, max_bytes=1, backups=2)
+    remark = f"leaves out 2 older files of l; for all of them, name {newest}*"
+    assert remark in said("report", newest) and remark in said("explain", newest, "--key", "gone")
+    assert "leaves out" not in said("report", *tmp_path.iterdir())
+
+
 def test_rotation_passes_over_all_that_is_not_its_own(run, tmp_path):
     (tmp_path / "l.1").write_text('notes\n{"ifrt_ledger":2}\n')
     (tmp_path / "l.2").mkdir()

@@ -60,8 +60,8 @@ def _profile(path, *names):
         loaded.save(path)
         assert len(ifrt_profiling.load(path).records()) == len(loaded.records())
 
-    old, new = map(fixture, names)
-    return [old, new] * 4 + [gzip.compress(new, mtime=0), new.decode().encode("utf-16")], read
+    *older, new = map(fixture, names)
+    return [*older, new] * 4 + [gzip.compress(new, mtime=0), new.decode().encode("utf-16")], read
 
 
 def ledger(path):
