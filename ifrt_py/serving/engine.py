@@ -72,7 +72,7 @@ class Engine:
         unchecked: bool = False,
     ) -> None:
         # These import jax.
-        from ifrt_py.serving.generation.checks import why_alone
+        from ifrt_py.serving.generation.checks import reads_alike_in_any_chunks, why_alone
         from ifrt_py.serving.generation.programs import Programs
         from ifrt_py.serving.generation.runner import Runner
         from ifrt_py.serving.generation.threads import EngineThreads
@@ -95,6 +95,7 @@ class Engine:
             self._line = Line(Model.of(sample), backlog, None, self._sizes.slots[-1], max_waiting)
             runner = Runner(programs, self._line, lambda a: client.put(a, sample.devices[0]))
             runner.warm_up()
+            runner.may_shorten_chunks = not is_checked or reads_alike_in_any_chunks(programs)
         self._vocabulary = programs.vocabulary
         self._threads = EngineThreads(runner, self._line)
         weakref.finalize(self, self._threads.abandon).atexit = False

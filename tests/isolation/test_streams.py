@@ -11,6 +11,7 @@ import pytest
 import ifrt_py as ifrt
 from gates import PATIENCE
 from ifrt_py import serving
+from ifrt_py.serving.generation import runner
 
 pytestmark = pytest.mark.filterwarnings("error:the engine runs one")
 TABLE, PAST = np.eye(10, dtype=np.float32), serving.Padded(["slots", "context"], np.int32)
@@ -53,6 +54,21 @@ def test_a_step_that_lets_neighbours_matter_serves_one_stream_at_a_time(client, 
 def test_the_keyword_skips_the_check(client):
     with serving.Engine(client, TABLE, prefill, unmasked, PAST, sizes=SIZES, unchecked=True) as e:
         assert "of 2 slots" in repr(e)
+
+
+def test_neighbours_do_not_choose_the_chunks_of_a_prefill_that_goes_by_them(client, monkeypatch):
+    def by_chunk(table, past, tokens, start, count, length):
+        return table[count % 10], past
+
+    def step(table, past, tokens, positions, length):
+        return table[tokens], past
+
+    monkeypatch.setattr(runner, "LONGEST_STALL", 0)  # any larger chunk is too long a wait
+    sizes = {"slots": [2], "context": [64], "chunk": [16, 32]}
+    with serving.Engine(client, TABLE, by_chunk, step, PAST, sizes=sizes) as engine:
+        with engine._line._lock:
+            streams = [engine.generate([1]), engine.generate([1] * 29, 1)]
+        assert list(streams[1]) == list(engine.generate([1] * 29, 1)) == [9]
 
 
 def test_nothing_is_left_in_a_slot_even_past_the_length(client):

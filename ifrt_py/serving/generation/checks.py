@@ -10,10 +10,13 @@ import numpy as np
 
 from ifrt_py.client import Client
 from ifrt_py.core.compile_options import CompileOptions
+from ifrt_py.core.errors import Error
 from ifrt_py.executable import LoadedExecutable
 from ifrt_py.program import Program
 from ifrt_py.serving.generation.programs import Programs, Shape
-from ifrt_py.serving.isolation import comparing
+from ifrt_py.serving.generation.sizes import round_up
+from ifrt_py.serving.isolation import comparing, probes
+from ifrt_py.serving.isolation.cuts import cut_out
 from ifrt_py.serving.isolation.rows import Rows
 from ifrt_py.serving.isolation.run import Run, UndecidedError
 from ifrt_py.serving.isolation.subject import PADDING, Case, Sizes, Subject, small_sizes
@@ -56,6 +59,38 @@ def why_alone(
         return rows.problem(dict(enumerate(leaves))) or _of_lengths(subject, base, sizes.context)
     except UndecidedError as error:
         return str(error)
+
+
+def reads_alike_in_any_chunks(programs: Programs) -> bool:
+    """Whether a made-up prompt gives the same token and state in chunks of each size.
+
+    Only then may the streams that wait for a chunk have a say in its size.
+    """
+    sizes = programs.sizes
+    if len(sizes.chunk) == 1 or sizes.slots[-1] == 1:
+        return True
+    count = sizes.chunk[-1] - 1  # so that the last chunk has padding
+    prompt = np.random.default_rng(0).integers(programs.vocabulary, size=count, dtype=np.int32)
+    greedy = np.zeros((1, 2), np.uint32), np.zeros((1, 2), np.float32)
+
+    def read(size: int) -> list[Any]:
+        state = programs.initial(of_prompt=True)
+        for start in range(0, count, size):
+            real, end = prompt[start : start + size], min(start + size, sizes.context[-1])
+            prefill = programs.executables[Shape("prefill", round_up(sizes.context, end), size)]
+            tokens = np.pad(real, (0, size - len(real)), "edge")
+            token, *state = prefill.execute([tokens, start, len(real), *greedy, *state]).wait()
+        in_use = (
+            tuple(slice(count if name == "context" else None) for name in leaf.shape)
+            for leaf in programs.state.leaves
+        )
+        return [np.asarray(token), *map(cut_out, map(np.asarray, state), in_use)]
+
+    try:
+        first = read(sizes.chunk[0])
+        return all(all(map(probes.are_close, first, read(size))) for size in sizes.chunk[1:])
+    except Error:  # a model may well fail on a made-up prompt, which then shows nothing
+        return False
 
 
 def _of_lengths(subject: Subject, base: Sizes, lengths: Sequence[int]) -> str | None:

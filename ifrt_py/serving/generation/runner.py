@@ -38,6 +38,7 @@ class Runner:
 
     Attributes:
         streaming: The jobs that are past their prompts. Each is in the slot of its index.
+        may_shorten_chunks: Whether a prompt is read in smaller chunks while others stream.
     """
 
     def __init__(self, programs: Programs, line: Line, put: Callable[[Any], Any]) -> None:
@@ -45,6 +46,7 @@ class Runner:
         self._prompt = DeviceState(lambda: put(programs.initial(of_prompt=True)))
         self._slots = DeviceState(lambda: put(programs.initial(of_prompt=False)))
         self.streaming: list[Generation] = []
+        self.may_shorten_chunks = True
         self._reading: Generation | None = None
         self._launched = collections.deque[_Launched]()
         self._seconds: dict[Shape, float] = {}
@@ -134,7 +136,8 @@ class Runner:
             if start + size <= lengths[-1]
         )
         step = self._last_step or Shape("step", lengths[0], self._sizes.slots[0])
-        patience = LONGEST_STALL * self._seconds[step] if self.streaming else np.inf
+        is_hurried = self.streaming and self.may_shorten_chunks
+        patience = LONGEST_STALL * self._seconds[step] if is_hurried else np.inf
         fitting = [s for s in others if s.size <= left * _MOST_PADDING]
         return [smallest, *(s for s in fitting if self._seconds[s] <= patience)][-1]
 

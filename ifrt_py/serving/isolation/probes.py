@@ -61,7 +61,7 @@ def keeps_rows_apart(
                 beside = _executed(subject, sizes, taken(both, inputs, places))
                 verdicts += map(_same, taken(usual, axes, kept), taken(beside, axes, kept))
             moved = _executed(subject, sizes, taken(mine, inputs, every - 1))
-            verdicts += map(_close, taken(usual, axes, every - 1), moved)
+            verdicts += map(are_close, taken(usual, axes, every - 1), moved)
     return bool(verdicts) and all(verdicts)
 
 
@@ -142,14 +142,15 @@ def _agree(alone: HostArray, padded: HostArray, cut: Cut) -> bool:
         return False
     # An engine's state has the other slots too, even for a row alone.
     own = tuple(part if type(part) is slice else slice(None) for part in cut)
-    return _close(alone[own], cut_out(padded, cut))
+    return are_close(alone[own], cut_out(padded, cut))
 
 
 def _same(first: HostArray, second: HostArray) -> bool:
     return np.array_equal(first, second, equal_nan=arguments.kind_of(first.dtype) in "fc")
 
 
-def _close(first: HostArray, second: HostArray) -> bool:
+def are_close(first: HostArray, second: HostArray) -> bool:
+    """Whether they are equal up to rounding."""
     if arguments.kind_of(first.dtype) not in "fc" or first.shape != second.shape:
         return _same(first, second)
     tolerance = 1e-4 if first.dtype.itemsize >= 4 else 3e-2

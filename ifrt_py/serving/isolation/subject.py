@@ -100,12 +100,12 @@ class Subject:
         """`answer`'s result, which the compile cache keeps unless it is None."""
 
         def name() -> str:
-            facts = [(self.program(c.sizes).fingerprint, c.sizes, c.places) for c in cases]
+            facts = [(self.program(case.sizes).fingerprint, case) for case in cases]
             text = repr((RULES_VERSION, question, facts, self.inputs))
             return hashlib.sha256(text.encode()).hexdigest()
 
-        if any(case.given for case in cases):
-            return answer()
+        if any(isinstance(own, Constant) for case in cases for own in case.given.values()):
+            return answer()  # it rests on weights
         return remembered(self.sample, name, answer)
 
     def _interpreter(self, program: Program) -> Interpreter:
