@@ -1,6 +1,7 @@
 """A session, as the runtime calls it."""
 
 import contextlib
+import functools
 import math
 import operator
 import sys
@@ -46,7 +47,7 @@ class SessionExecutable(Executable):
         self._input_count = len(program.inputs)
         self._caller = threading.local()
         self._is_predictable = not graph.has_loop()
-        self._fragile_ops = graph.ops_that_crash_when_empty()
+        self._op_that_may_crash = functools.lru_cache(64)(graph.op_that_may_crash)
         self._seconds: dict[tuple[Any, ...], float] = {}
 
     def is_short(self, args: Sequence[Any]) -> bool:
@@ -92,12 +93,13 @@ class SessionExecutable(Executable):
             return self._plain.run(args, options.handle)  # type: ignore[no-any-return]
 
     def _refuse_empty(self, args: Sequence[Any]) -> None:
-        for spec, arg in zip(self.program.inputs, args, strict=False) if self._fragile_ops else ():
-            if not arg.size:
-                raise InvalidArgumentError(
-                    f"the input {spec.path} is empty, and ONNX Runtime's {self._fragile_ops[0]} "
-                    "can crash on that; leave out a call that has nothing to compute"
-                )
+        pairs = zip(self.program.inputs, args, strict=False)
+        empty = tuple(spec.path for spec, arg in pairs if not arg.size)
+        if empty and (op := self._op_that_may_crash(empty)):
+            raise InvalidArgumentError(
+                f"the input {empty[0]} is empty, and ONNX Runtime's {op} can crash on that; "
+                "leave out a call that has nothing to compute"
+            )
 
 
 def _is_in_event_loop() -> bool:

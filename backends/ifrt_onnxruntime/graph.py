@@ -1,6 +1,6 @@
 """What the backend reads from a serialized model. The numbers are those of onnx.proto's fields."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ OWN_FILE = "the model itself"
 
 _GRAPH, _FUNCTIONS = 7, 25
 _NODES, _INITIALIZERS, _INPUTS = 1, 5, 11
-_OP_TYPE = 4
+_NODE_INPUTS, _NODE_OUTPUTS, _OP_TYPE = 1, 2, 4
 _DATA_TYPE, _RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 2, 9, 13, 14
 _INDEX_TYPES = (6, 7)  # int32 and int64: shape inference may need them, and reads no external data
 _LEAST_LENT = 2**16
@@ -26,10 +26,24 @@ class Graph:
 
     def has_loop(self) -> bool:
         """A loop's time depends on values, so earlier runs say nothing about the next."""
-        return bool(self._ops_among(["Loop"]))
+        return bool(_ops_among(["Loop"], [*self._graph.all(_NODES), *self._model.all(_FUNCTIONS)]))
 
-    def ops_that_crash_when_empty(self) -> list[str]:
-        return self._ops_among(CRASH_WHEN_EMPTY)
+    def op_that_may_crash(self, empty_inputs: Iterable[str]) -> str | None:
+        """One that cannot take an empty tensor, and may get one from those inputs."""
+        if found := _ops_among(CRASH_WHEN_EMPTY, self._model.all(_FUNCTIONS)):
+            return found[0]
+        empty = {name.encode() for name in empty_inputs}
+        for serialized in self._graph.all(_NODES):
+            node = Message(serialized)
+            given = [bytes(name) in empty for name in node.all(_NODE_INPUTS)]
+            kind = node.text(_OP_TYPE)
+            # An empty cache that is joined to new values is the usual start of a stream.
+            gets_one = all(given) if kind == "Concat" else any(given)
+            if gets_one or kind in ("If", "Loop", "Scan"):  # whose subgraphs can read any value
+                if found := _ops_among(CRASH_WHEN_EMPTY, [serialized]):
+                    return found[0]
+                empty.update(map(bytes, node.all(_NODE_OUTPUTS)))
+        return None
 
     def input_types(self) -> dict[str, Message]:
         """Each input's `TypeProto`."""
@@ -48,11 +62,6 @@ class Graph:
         graph = b"".join([self._graph.without(_INITIALIZERS), *parts])
         return self._model.without(_GRAPH) + field(_GRAPH, graph)
 
-    def _ops_among(self, names: Sequence[str]) -> list[str]:
-        """Also in subgraphs and functions."""
-        code = b"".join([*self._graph.all(_NODES), *self._model.all(_FUNCTIONS)])
-        return [name for name in names if field(_OP_TYPE, name) in code]
-
     def _lent(self, serialized: memoryview) -> bytes | None:
         tensor = Message(serialized)
         if tensor.one(_DATA_TYPE) in _INDEX_TYPES or not (data := tensor.one(_RAW_DATA, None)):
@@ -65,3 +74,9 @@ class Graph:
 
 def _address(data: bytes | memoryview) -> int:
     return np.frombuffer(data, np.uint8).ctypes.data
+
+
+def _ops_among(names: Sequence[str], parts: Iterable[memoryview]) -> list[str]:
+    """In serialized nodes or functions, and in their subgraphs."""
+    code = b"".join(parts)
+    return [name for name in names if field(_OP_TYPE, name) in code]

@@ -396,3 +396,13 @@ def test_an_empty_input_is_refused_where_it_would_end_the_process(client):
         assert gru(np.ones((2, 2, 1), "f4"), w).shape == (2, 1, 2, 1)
         with pytest.raises(ifrt.InvalidArgumentError, match=r"x is empty.*GRU"):
             gru.execute([np.ones(shape, "f4"), w]).wait()
+
+
+def test_an_empty_cache_before_a_recurrent_layer_is_taken(client):
+    graph = """f (float[n,1,1] past, float[m,1,1] x, float[1,3,1] w) => (float[k,1,1,1] y) {
+        all = Concat<axis = 0>(past, x) y = GRU<hidden_size = 1>(all, w, w) }"""
+    gru, w = client.compile(program(graph)), np.ones((1, 3, 1), "f4")
+    nothing = np.ones((0, 1, 1), "f4")
+    assert gru(nothing, np.ones((2, 1, 1), "f4"), w).shape == (2, 1, 1, 1)
+    with pytest.raises(ifrt.InvalidArgumentError, match="GRU can crash"):
+        gru.execute([nothing, nothing, w]).wait()

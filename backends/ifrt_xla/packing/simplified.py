@@ -116,7 +116,9 @@ def _constant(value: Any) -> float | None:
 def _certain(condition: Any) -> bool | None:
     """The one value of a constant condition."""
     operation = maker(Read.of(condition, range(condition.type.rank)).origin().value)
-    held = operation.attributes["value"] if opcode(operation) == "constant" else None
+    if opcode(operation) != "constant":
+        return None
+    held = operation.attributes["value"]
     is_splat = isinstance(held, ir.DenseElementsAttr) and held.is_splat
     return bool(held.get_splat_value().value) if is_splat else None
 
