@@ -194,12 +194,12 @@ def _subject_of(compiler: BucketCompiler | OpenCompiler) -> Subject:
     def bucket(sizes: Mapping[str, int]) -> Bucket:
         return tuple(sizes[name] for name in compiler.sizes)
 
-    return Subject(
-        compiler.compile(compiler.buckets[0]),
-        lambda sizes: compiler.program(bucket(sizes)),
-        lambda sizes, args: compiler.executable(bucket(sizes)).execute(args).wait(),
-        compiler.inputs,
-    )
+    def execute(sizes: Mapping[str, int], args: list[Any]) -> Sequence[Any]:
+        kept = ExecuteOptions(non_donatable_input_indices=range(len(args)))  # some are the user's
+        return compiler.executable(bucket(sizes)).execute(args, kept).wait()
+
+    sample = compiler.compile(compiler.buckets[0])
+    return Subject(sample, lambda sizes: compiler.program(bucket(sizes)), execute, compiler.inputs)
 
 
 def _fixed_data(compiler: BucketCompiler | OpenCompiler, examples: Sequence[Any]) -> dict[int, Any]:

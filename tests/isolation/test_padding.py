@@ -73,6 +73,8 @@ UNMASKED = {
     "softmax": lambda x: jax.nn.softmax(x, 1),
     "max": lambda x: x.max(1),
     "min": lambda x: x.min(1),
+    "a maximum with a mild mask": lambda x: jnp.where(x != 0, x, -1e4).max(1),
+    "a minimum with a mild mask": lambda x: jnp.where(x != 0, x, 1e4).min(1),
     "argmax": lambda x: x.argmax(1),
     "product": lambda x: x.prod(1),
     "all": lambda x: (x != 0).all(1),
@@ -138,6 +140,7 @@ MASKED = {
     "argmax": lambda x, m: jnp.where(m[..., None], x, -1e30).argmax(1),
     "softmax": lambda x, m: jax.nn.softmax(x, 1, where=m[..., None]),
     "added": lambda x, m: attention(x, lambda s: s + (1 - m[:, None]) * -1e4),
+    "mild": lambda x, m: attention(x, lambda s: jnp.where(m[:, None], s, -1e4)),
     "lowest": lambda x, m: attention(x, lambda s: jnp.where(m[:, None], s, jnp.finfo("f").min)),
     "JAX's attention": lambda x, m: jax.nn.dot_product_attention(
         *[x[:, :, None] + 1] * 3, mask=m[:, None, None]
@@ -276,6 +279,14 @@ def test_a_callback_is_tried_and_one_with_side_effects_never_gets_padding(client
     with pytest.raises(ifrt.InvalidArgumentError, match=r"io_callback at .*has side effects"):
         buckets(client, lambda x: io_callback(seen.append, None, x) or x, X)
     assert seen == []
+
+
+def test_a_trial_donates_no_example(client):
+    def fn(state, x):
+        return state + 1, jax.pure_callback(np.negative, x, x)
+
+    served = buckets(client, fn, state := jnp.ones(3), X, donate_argnums=0)
+    assert served(state, floats(1, 3))[0].tolist() == [2, 2, 2]
 
 
 def test_the_keyword_skips_the_check(client):

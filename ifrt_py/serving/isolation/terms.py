@@ -19,13 +19,17 @@ ZERO = np.uint64(0)
 MASKED = np.uint64(1 << 50)
 """Marks a symbol that a mask has pushed far below any score."""
 NOT_NEGATIVE = np.uint64(1 << 49)
+FLOORED = np.uint64(1 << 48)
+"""Marks a maximum that took in a mild mask. That is harmless only as the shift of a softmax."""
 MASK_VALUE = -9984.0
 """The mildest that masks add to a score: BERT's -10,000, as bfloat16 rounds it."""
+FAR = 0.99e9
+"""A number past this stands for infinity. 1e9 does, however it is rounded."""
 
 _SYMBOL = np.uint64(0x7FF8 << 48)
 _SIGN = np.uint64(1 << 63)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_HALF, _SPARE, _PAYLOAD, _ONE = map(np.uint64, (32, 15, 51, 1))
+_HALF, _SPARE, _PAYLOAD, _ONE = map(np.uint64, (32, 16, 51, 1))
 
 
 def of_numbers(array: Any) -> Terms:

@@ -72,12 +72,21 @@ def apply(name: str, *operands: Value, dtype: DType | None = None) -> Value:
     if function and len(data) == len(operands) and _is_worth_working_out(operands, data):
         return Constant(shape, np.asarray(function(*data)).astype(dtype, copy=False))
     parts = aligned(operands)
+    if name == "subtract" and run.current().masks:
+        parts[1] = _as_shift(parts[1])
     result = terms.symbol(f"{name} {dtype.char}", *(part.terms for part in parts))
     if are_real:
         result = _simplified(name, parts, result)
         if function and all(part.has_numbers for part in parts):
             result = _worked_out(function, parts, dtype, result)
     return of_terms(shape, dtype, result, frozenset().union(*(part.folded for part in parts)))
+
+
+def _as_shift(value: Symbolic) -> Symbolic:
+    if not (is_floored := terms.has_mark(value.terms, terms.FLOORED)).any():
+        return value
+    own = np.where(is_floored, value.terms ^ terms.FLOORED, value.terms)
+    return of_terms(value.shape, value.dtype, own, value.folded)
 
 
 def _is_worth_working_out(operands: Sequence[Any], data: Sequence[Any]) -> bool:

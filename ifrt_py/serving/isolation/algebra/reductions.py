@@ -66,6 +66,9 @@ def reduce(kind: str, value: Value, axes: Collection[int], *beside: Value) -> Va
         hashes = np.where(changes_nothing(kind, parts[0], axes), terms.ZERO, hashes)
     repeats = math.prod(value.shape[axis] for axis in axes if hashes.shape[axis] == 1)
     result = terms.symbol(kind, hashes.sum(axes, keepdims=True) * np.uint64(repeats))
+    if kind == "maximum" and run.current().masks and parts[0].has_numbers:
+        is_mild = terms.is_masked(own) & (terms.numbers(own) > -terms.FAR)
+        result = np.where(is_mild.any(axes, keepdims=True), result | terms.FLOORED, result)
     if reducer and parts[0].has_numbers:
         is_symbol = terms.is_symbol(own)
         numbers = np.where(is_symbol, 0, terms.numbers(own)).astype(value.dtype)
@@ -91,7 +94,9 @@ def changes_nothing(kind: str, value: Symbolic, axes: tuple[int, ...] | None) ->
         positive = terms.has_mark(own, terms.NOT_NEGATIVE).any(axes, keepdims=True)
         idle = idle | (positive & (numbers <= 0))
     if kind in ("maximum", "minimum") and run.current().masks:
-        masked = terms.is_masked(own) if kind == "maximum" else numbers >= -terms.MASK_VALUE
+        masked = numbers >= terms.FAR if kind == "minimum" else numbers <= -terms.FAR
+        if kind == "maximum" and axes is not None:
+            masked = terms.is_masked(own)
         idle = idle | (masked & ~masked.all(axes, keepdims=True))
     return np.asarray(idle)
 
