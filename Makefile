@@ -78,7 +78,7 @@ sanitize: ## Run the native code under AddressSanitizer and ThreadSanitizer
 # Apart from the rest, which keep the extensions that the default compiler built.
 .venv-clang/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv-clang
-	CXX=$(CLANG) .venv-clang/bin/python -m pip install --editable ".[onnx,testing]" $(CLANG_PACKAGES) $(INSTALL_ARGS)
+	CXX=$(CLANG) .venv-clang/bin/python -m pip install --editable ".[onnx,prometheus,testing]" $(CLANG_PACKAGES) $(INSTALL_ARGS)
 	@# An install goes on without the extensions if they fail to build.
 	.venv-clang/bin/python -c 'import ifrt_py._native, ifrt_xla._native, ifrt_onnxruntime._native'
 	@touch $@
