@@ -247,7 +247,8 @@ def test_effects_references_and_options_inside_work(ledger, capsys):
     def function(x):
         counter[...] += 1
         jax.debug.print("{}", x, ordered=True)
-        ifrt_xla.host_callback(lambda options: seen.append(options.get("tenant")), None)
+        if ifrt_xla.has_probes():
+            ifrt_xla.host_callback(lambda options: seen.append(options.get("tenant")), None)
         return x + 1
 
     for tenant in "ab":
@@ -255,7 +256,13 @@ def test_effects_references_and_options_inside_work(ledger, capsys):
             assert function(1) == 2
     jax.effects_barrier()
     assert (counter[...], capsys.readouterr().out) == (2, "1\n1\n")
-    assert seen == (["a", "b"] if ifrt_xla.has_probes() else [None, None])
+    assert seen == (["a", "b"] if ifrt_xla.has_probes() else [])
+
+
+def test_a_callback_that_would_get_no_options_is_refused(monkeypatch):
+    monkeypatch.setattr("ifrt_xla.native.has_probes", lambda: False)
+    with pytest.raises(ifrt.UnimplementedError, match=r"use client\.compile"):
+        ifrt.jit(lambda: ifrt_xla.host_callback(print, None))()
 
 
 def test_a_failure_is_jaxs_own_error_and_has_its_record(ledger):

@@ -49,7 +49,7 @@ class XlaBackend(backend.Backend):
     )
 
     def __init__(self) -> None:
-        if os.getpid() != _first_process():
+        if not dispatch.FOLLOWS_JAX.get() and os.getpid() != _first_process():
             raise FailedPreconditionError(
                 "XLA was started before this process was forked, and its threads do not survive "
                 "a fork; make the first client after forking, or use the 'spawn' start method"

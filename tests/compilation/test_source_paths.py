@@ -15,7 +15,6 @@ import ifrt_py as ifrt
 from gates import keyed
 from ifrt_py.program import stablehlo
 from ifrt_py.program.archive import Archive
-from ifrt_py.program.onnx import stack_traces
 
 X = np.ones((64, 64), np.float32)
 SOURCE = """import jax, jax.numpy as jnp
@@ -145,7 +144,7 @@ def test_an_onnx_exporters_stack_traces_lose_their_folders(tmp_path):
     (node,) = model.graph.node
     node.doc_string = f"{stack}(3): forward\n"
     node.metadata_props.add(key="pkg.torch.onnx.stack_trace", value=f'File "{stack}", line 3, in f')
-    program = ifrt.Program.from_onnx(stack_traces.removed(model.SerializeToString()))
+    program = ifrt.Program.from_onnx(model)
     program.save(tmp_path / "program")
     with ifrt.get_client("onnxruntime") as client:
         client.compile(program).save(tmp_path / "executable")

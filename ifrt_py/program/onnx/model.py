@@ -19,7 +19,7 @@ from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import Error, InvalidArgumentError, not_found
 from ifrt_py.program import other_files
 from ifrt_py.program.contents import Contents, NotAProgramError
-from ifrt_py.program.onnx import external_data, libraries, untyped_outputs
+from ifrt_py.program.onnx import external_data, libraries, stack_traces, untyped_outputs
 from ifrt_py.program.structure import PlainStructure
 from ifrt_py.system import files
 from ifrt_py.system.protobuf import Message
@@ -66,7 +66,7 @@ def from_file(data: bytes, path: files.FilePath | None) -> Contents:
     try:
         if names := _untyped_outputs(data):
             data = untyped_outputs.with_types(parse(data), names, subject)
-        program = describe(data)
+        program = describe(data := stack_traces.removed(data))
         tensors = external_data.tensors_of(data)
     except _UnsupportedError as error:
         raise NotAProgramError(f"{subject} cannot be opened: in this ONNX model, {error}") from None

@@ -13,6 +13,7 @@ _PARTS = {
     "attribute": {6: "graph", 11: "graph"},
 }
 _NOTES = (6, 9)  # a node's `doc_string` and `metadata_props`
+_ENDING = re.compile(rb"\.py")  # far quicker to look for in a constant's weights
 _SOURCE_FILE = re.compile(rb"[/\\][^\n\"]{0,255}\.py\b")
 
 
@@ -23,7 +24,7 @@ def removed(model: bytes) -> bytes:
 
 def _rebuilt(data: memoryview, kind: str) -> bytes | None:
     """None if there is nothing to drop, which spares a copy of the weights."""
-    if kind == "node" and not _SOURCE_FILE.search(data):
+    if kind == "node" and not _ENDING.search(data):
         return None
     parts: list[bytes | memoryview] = []
     has_changed = False
