@@ -218,6 +218,15 @@ def test_a_side_effect_happens_once_for_a_request_and_never_for_a_check(cpu):
         assert "account" not in str(failure.value) and failure.value.__cause__ is None
 
 
+def test_no_tenant_pays_for_a_probe(cpu):
+    exe = cpu.compile(ifrt.Program.from_jax(lambda x: jax.pure_callback(np.negative, x, x), ROWS))
+    with ifrt_profiling.Ledger(cpu) as ledger, ifrt.request("mine", tenant="acme"):
+        batching(exe).close()
+    assert {tuple(record.custom_options.values()) for record in ledger.records()} == {
+        ("isolation check",)
+    }
+
+
 def test_the_cache_keeps_what_was_shown_and_no_request_repeats_it(cpu, tmp_path, monkeypatch):
     runs, evaluate = [], Subject.evaluate
     monkeypatch.setattr(Subject, "evaluate", lambda *args: runs.append(1) or evaluate(*args))

@@ -1,8 +1,10 @@
 """Real executions on made-up data, for what a symbolic run cannot see into."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import contextvars
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -24,7 +26,26 @@ _DRAWS = (((-1, 1), (0, 2)), ((-9, -1), (1, 2)), ((1, 9), (1, 4)), ((-1000, 1000
 Weights = Mapping[int, Any]
 """Real arrays for inputs that do not vary, by their index. Any others are made up too."""
 
+_P = ParamSpec("_P")
+# A program may well fail on made-up data, which then shows nothing.
+_unless_refused = contextlib.suppress(Error)
 
+
+def _as_own_request(probe: Callable[_P, bool]) -> Callable[_P, bool]:
+    """Apart from the caller's request and options, so that no tenant pays for it."""
+
+    @functools.wraps(probe)
+    def apart(*args: _P.args, **named: _P.kwargs) -> bool:
+        def run() -> bool:
+            with request(KEY):
+                return probe(*args, **named)
+
+        return contextvars.Context().run(run)
+
+    return apart
+
+
+@_as_own_request
 def keeps_rows_apart(
     subject: Subject,
     sizes: Sizes,
@@ -54,7 +75,7 @@ def keeps_rows_apart(
             x if a is None else np.concatenate([x, y], a)
             for x, y, a in zip(mine, theirs, inputs, strict=True)
         ]
-        with _unless_refused():
+        with _unless_refused:
             usual, every = _executed(subject, sizes, mine), np.arange(count)
             for kept in every[::2], every[1::2]:
                 places = np.where(np.isin(every, kept), every, every + count)
@@ -65,6 +86,7 @@ def keeps_rows_apart(
     return bool(verdicts) and all(verdicts)
 
 
+@_as_own_request
 def ignores_padding(
     subject: Subject, real: Sizes, bucket: Sizes, cuts: Sequence[Cut], weights: Weights
 ) -> bool:
@@ -72,7 +94,7 @@ def ignores_padding(
     verdicts: list[bool] = []
     for number in range(len(_DRAWS)):
         args = _made_up(subject, real, weights, number, least=1)  # a mask must not hide all
-        with _unless_refused():
+        with _unless_refused:
             alone = _executed(subject, real, args)
             verdicts.append(False)  # if it fails only with the padding
             padded = _executed(subject, bucket, _padded(subject, args, bucket))
@@ -80,6 +102,7 @@ def ignores_padding(
     return bool(verdicts) and all(verdicts)
 
 
+@_as_own_request
 def stays_finite(
     subject: Subject, real: Sizes, bucket: Sizes, cuts: Sequence[Cut], weights: Weights
 ) -> bool:
@@ -88,18 +111,11 @@ def stays_finite(
     def is_finite(outputs: Sequence[HostArray]) -> bool:
         return all(np.isfinite(x).all() for x in outputs if arguments.kind_of(x.dtype) == "f")
 
-    with _unless_refused():
+    with _unless_refused:
         args = _padded(subject, _made_up(subject, real, weights, 1), bucket)
         if not is_finite(list(map(cut_out, _executed(subject, bucket, args), cuts))):
             return not is_finite(_executed(subject, bucket, _made_up(subject, bucket, weights, 1)))
     return True
-
-
-@contextlib.contextmanager
-def _unless_refused() -> Iterator[None]:
-    """A program may well fail on made-up data, which then shows nothing."""
-    with contextlib.suppress(Error), request(KEY):
-        yield
 
 
 def _executed(subject: Subject, sizes: Sizes, args: list[Any]) -> list[HostArray]:
