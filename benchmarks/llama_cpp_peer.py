@@ -1,8 +1,8 @@
-"""The chat model on llama.cpp's server: the same float32 weights and cache, and as many threads."""
+"""The chat model on llama.cpp's server as its users run it: the checkpoint's own BF16 weights, and
+its default cache, attention, threads and sampling. Only the slots and their context are set."""
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import tempfile
@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from examples.chat_server import checkpoint
@@ -28,8 +29,7 @@ def llama_server(
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def generate(prompt: Sequence[int], count: int) -> list[int]:
-        settings = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "cache_prompt": False}
-        body = {"prompt": list(prompt), "n_predict": count, "return_tokens": True, **settings}
+        body = {"prompt": list(prompt), "n_predict": count, "return_tokens": True, "temperature": 0}
         data = json.dumps(body | {"ignore_eos": True}).encode()
         with opener.open(f"http://127.0.0.1:{port}/completion", data) as response:
             return list(json.load(response)["tokens"])
@@ -37,10 +37,6 @@ def llama_server(
     with tempfile.TemporaryDirectory() as folder:
         _write(loaded, file := Path(folder) / "model.gguf")
         settings = f"--host 127.0.0.1 --port {port} --parallel {slots} --ctx-size {slots * context}"
-        settings += (
-            f" --threads {os.cpu_count()} --cache-type-k f32 --cache-type-v f32 --cache-ram 0"
-        )
-        settings += " --flash-attn off"  # which is its faster way with a float32 cache
         quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen([command, "--model", file, *settings.split()], **quiet) as process:
             try:
@@ -81,8 +77,20 @@ def _write(loaded: checkpoint.Checkpoint, file: Path) -> None:
     writer.add_token_merges(text["model"]["merges"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_tensor("token_embd.weight", loaded.weights["embeddings"])
-    writer.add_tensor("output_norm.weight", loaded.weights["final_norm"])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
+
+    def add(name: str, weight: Any) -> None:
+        """As llama.cpp's converter writes a BF16 checkpoint: only the norms are float32."""
+        if weight.ndim == 1:
+            return writer.add_tensor(name, weight)
+        narrow = weight.astype(ml_dtypes.bfloat16)
+        assert np.array_equal(narrow.astype(weight.dtype), weight), "the checkpoint is not BF16"
+        return writer.add_tensor(
+            name, narrow.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16
+        )
+
+    add("token_embd.weight", loaded.weights["embeddings"])
+    add("output_norm.weight", loaded.weights["final_norm"])
 
     def interleaved(weight: Any) -> Any:
         """llama.cpp rotates neighbours in a head, and we rotate its two halves."""
@@ -101,7 +109,7 @@ def _write(loaded: checkpoint.Checkpoint, file: Path) -> None:
         tensors = {"attn_q": interleaved(query), "attn_k": interleaved(key), "attn_v": value}
         tensors |= {theirs: layers[ours][index] for theirs, ours in names.items()}
         for name, tensor in tensors.items():
-            writer.add_tensor(f"blk.{index}.{name}.weight", tensor)
+            add(f"blk.{index}.{name}.weight", tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
