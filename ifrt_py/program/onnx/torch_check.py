@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+import torch.utils._pytree as pytree
 
 from ifrt_py.core.errors import CompileError
 from ifrt_py.program.onnx import libraries, torch_state, torch_values

@@ -13,17 +13,29 @@ _LEAST_DRAWN = 64
 def like(example: Any, shape: Sequence[int]) -> Any:
     """A tensor of that shape, with other values in the range of the example's.
 
-    An example of all zeros or all ones would hide most mistakes, so that one is varied too.
+    Floats that are all zero or all one would hide most mistakes, so those are varied too. Other
+    whole numbers are likely to be ids or a mask, and keep their pattern.
     """
-    values = example.flatten().cpu() if example.numel() else example.new_zeros(1).cpu()
-    made = values[torch.randint(len(values), tuple(shape))]
+    values = example.cpu() if example.numel() else example.new_zeros([1] * example.ndim).cpu()
+    made = _stretched(values, shape)
     if example.is_floating_point():
         wide, chance = values.double(), torch.rand(tuple(shape), dtype=torch.float64)
         if (least := wide.min()) == (most := wide.max()):
             made = least * (1 - chance / 2) if least else chance / 2
-        elif not wide.eq(wide.round()).all():  # whole numbers are likely to be a mask
+        elif not wide.eq(wide.round()).all():
             made = least + (most - least) * chance
     return made.to(example.device, example.dtype)
+
+
+def _stretched(values: Any, shape: Sequence[int]) -> Any:
+    """Keeps both ends of each axis, so that no row of a mask becomes all padding."""
+    for axis in reversed(range(values.ndim)):
+        last, first = values.shape[axis] - 1, values.select(axis, 0).flatten()
+        places = torch.linspace(0, last, shape[axis]).round().long()
+        if shape[axis] == 1 and (first != first[:1]).any():  # as with padding on the left
+            places += last
+        values = values.index_select(axis, places)
+    return values
 
 
 def coarsest_epsilon(values: Iterable[Any]) -> float:
