@@ -49,6 +49,16 @@ def test_a_model_gives_its_own_answers_at_other_sizes(client, name):
         assert_close(executable(**given)["last_hidden_state"], net(**given, **flags)[0])
 
 
+@pytest.mark.parametrize(("name", "side"), [("bert", "right"), ("llama", "left")])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_examples_with_padding_lead_to_no_row_that_is_all_padding(client, name, side):
+    net, flags, given = model(name), MODELS[name][2], inputs(TEXT, 3, 6)
+    mask = torch.arange(6) < torch.tensor([[6], [1], [2]])
+    given["attention_mask"] = (mask if side == "right" else mask.flip(1)).long()
+    program = ifrt.Program.from_torch(net, **given, dynamic_shapes=TEXT, **flags)
+    assert_close(client.compile(program)(**given)["last_hidden_state"], net(**given, **flags)[0])
+
+
 def test_the_error_about_a_cache_gives_both_cures():
     net, given = model("gpt2"), inputs(TEXT, 2, 5)
     with pytest.raises(ifrt.CompileError, match=r"pass use_cache=False .* config\.use_cache"):

@@ -95,11 +95,17 @@ def _torch() -> Any:
 
 
 def _export(torch: Any, module: Any, call: torch_call.Call) -> Any:
+    from ifrt_py.program.onnx.torch_attention import ZeroWhereAllMasked  # it imports torch
+
     # Without keywords, the exporter takes a last dict for those.
     args = (*call.args, {}) if not call.kwargs else call.args
     try:
-        # With gradients it fails on attention that has a learned bias, as in T5 and Swin.
-        with warnings.catch_warnings(), torch.no_grad(), _recurrent_layers_as_loops(torch, call):
+        with (
+            warnings.catch_warnings(),
+            torch.no_grad(),  # or it fails on attention that has a learned bias, as in T5 and Swin
+            _recurrent_layers_as_loops(torch, call),
+            ZeroWhereAllMasked(),
+        ):
             warnings.simplefilter("ignore")  # those that matter are errors of ours
             return torch.onnx.export(
                 module,
