@@ -103,7 +103,7 @@ def test_what_cannot_be_cut_apart_is_refused(client):
         ifrt.InvalidArgumentError, match=r"cannot be batched: output 0 \(at\).*leave batching out"
     ):
         batching_queue(client.compile(where))
-    with pytest.raises(ifrt.InvalidArgumentError, match="cannot be padded.*pads nothing"):
+    with pytest.raises(ifrt.InvalidArgumentError, match=r"cannot be padded.*pads nothing"):
         serving.Buckets(client, where, sizes={"batch": (4,)})
     unnamed = "f (float[?,3] x) => (float[?,3] y) { y = Neg(x) }"
     with pytest.raises(ifrt.InvalidArgumentError, match=r"has no name.*dims=\{'x'"):
