@@ -141,7 +141,14 @@ def why_alone(model: Model, batching: Batching) -> str | None:
         subject = attrs.evolve(model.subject, execute=execute)
     counts = padded.get(rows) or [batching.max_size or OPEN_MAX_SIZE]
     axes = [own.index(rows) for own in layout.outputs]
-    return Rows(subject, rows, counts, axes, small_sizes(padded)).problem(weights)
+    base = small_sizes(padded)
+    others = [
+        {**base, name: size}
+        for name, own in padded.items()
+        for size in own
+        if name != rows and size != base[name]
+    ]
+    return Rows(subject, rows, counts, axes, base).problem(weights, others)
 
 
 def in_common(model: Model, batching: Batching | None) -> Callable[[Job], object]:

@@ -185,6 +185,7 @@ class Buckets:
         else:
             cuts = _cuts_by_shape(compiler) if unusual else None
         layout = attrs.evolve(layout, inputs=layout.inputs[bound:], cuts=cuts)
+        layout = attrs.evolve(layout, if_finite=proof.if_finite if proof else ())
         guard = proof if proof and proof.guarded else None
         self._model = Model(layout, sample, ready, make, self._subject, guard)
         return self

@@ -42,6 +42,7 @@ class Layout:
         cuts: For a request's sizes and a bucket, where its elements are in each output, or None if
             `outputs` says all. It raises if the padding would change them.
         batch: The dimension along which requests are laid end to end, if any.
+        if_finite: See `Proof.if_finite`.
         declared: The program, if `outputs` is only what that says of itself, and so is checked.
     """
 
@@ -50,6 +51,7 @@ class Layout:
     outputs: Sequence[Sequence[str | None]]
     cuts: Callable[[Sizes, Sizes], Sequence[Cut] | None] | None = None
     batch: str | None = None
+    if_finite: Sequence[str] = ()
     declared: Program | None = None
 
     def round_up(self, dimension: str, size: int) -> int:
@@ -112,7 +114,23 @@ class Layout:
             _parts(output, cuts) if any(axes) or _trims(output, cuts[0]) else [output] * len(items)
             for output, axes, *cuts in zip(outputs, self.outputs, *places, strict=True)
         ]
-        return [[column[member] for column in columns] for member in range(len(items))]
+        parts = [[column[member] for column in columns] for member in range(len(items))]
+        if self.if_finite:
+            for item, own in zip(items, parts, strict=True):
+                self._check_finite(item, bucket, own)
+        return parts
+
+    def _check_finite(self, item: Item, bucket: Bucket, outputs: Sequence[Any]) -> None:
+        """Whether NaN is the request's own answer is clear only if it has brought NaN."""
+        if not any(map(_has_nan, outputs)):
+            return
+        sizes = dict(zip(self.sizes, bucket, strict=True))
+        padded = [name for name in self.if_finite if item.sizes[name] != sizes[name]]
+        if padded and not any(map(_has_nan, item.args)):
+            raise ExecutionError(
+                f"an output has NaN, which may come from the padding of {padded[0]}: a product "
+                "with 0 does not hide what is NaN or infinite; hide it with where(mask, x, 0)"
+            )
 
     def _check_shapes(self, item: Item, bucket: Bucket, outputs: Sequence[Any]) -> None:
         assert self.declared is not None
@@ -160,6 +178,13 @@ class Layout:
 
 def _slices(spans: Mapping[Any, slice], axes: Sequence[int | str | None]) -> tuple[slice, ...]:
     return tuple(spans.get(axis, slice(None)) for axis in axes)
+
+
+def _has_nan(array: Any) -> bool:
+    if arguments.is_typed_key(array) or getattr(array, "is_deleted", bool)():
+        return False
+    own = np.asarray(array)
+    return arguments.kind_of(own.dtype) in "fc" and bool(np.isnan(own).any())
 
 
 def _trims(output: Any, cut: Cut) -> bool:

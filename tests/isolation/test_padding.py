@@ -97,6 +97,8 @@ UNMASKED = {
     "an index array": lambda x: x[jnp.arange(len(x)), jnp.full(len(x), -1)],
     "an index from the data": lambda x: x[0, x[0, 0, 0].astype(int)],
     "what spreads slowly": lambda x: layers(x, 20, convolved)[:, 0],
+    "a place in a flat array": lambda x: x.reshape(len(x), -1)[:, x.shape[1] % 2],
+    "a square that overflows": lambda x: jnp.square(x.astype("i1")).max(1),
     "a count of turns": lambda x: layers(x, x.shape[1], jnp.tanh),
 }
 
@@ -117,6 +119,9 @@ HARMLESS = {
     "causal convolutions": lambda x: layers(x, 9, lambda x: convolved(x + 1, 1, [(2, 0)])),
     "a strided convolution": lambda x: convolved(x, 2, [(1, 1)]),
     "positions from NumPy": lambda x: x + sinusoids(x.shape[1]),
+    "narrow positions": lambda x: (
+        x + sinusoids(x.shape[1]).repeat(9, 1).astype(jnp.bfloat16)[:, :2]
+    ),
     "causal attention": lambda x: attention(
         x, lambda s: jnp.where(jnp.tri(x.shape[1], dtype=bool), s, -jnp.inf)
     ),
@@ -189,6 +194,42 @@ def test_a_length_or_an_index_must_lie_inside_the_request(client, fn, good, bad)
                 queue.submit([floats(2, 3), lengths]).result(60)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, k, j: jnp.where(k[0] > 0, x[0, k[0] - 2], 0),
+        lambda x, k, j: x[0, k[0] - j[0]],
+        lambda x, k, j: jnp.where(j[0] == 1, x[0].mean(0), x[0, k[0] - 1]),
+    ],
+)
+def test_every_length_is_tried_with_each_other(client, fn):
+    with pytest.raises(ifrt.InvalidArgumentError, match=REFUSAL):
+        buckets(client, fn, X, LENGTHS, LENGTHS)
+
+
+def test_indices_along_the_padded_axis_must_lie_inside_the_request(client):
+    def fn(x, order):
+        return x[0, order[0]]
+
+    served = buckets(client, fn, X, INTS)
+    assert_as_alone(served, fn, floats(2, 3), np.int32([[0, 2, 1]] * 2))
+    with pytest.raises(ifrt.InvalidArgumentError, match="from 0 to 2"):
+        served(floats(2, 3), np.int32([[0, 3, 1]] * 2))
+
+
+def test_a_mask_may_not_hide_a_whole_row_of_scores(client):
+    def causal(x, m):
+        return attention(x, lambda s: jnp.where(jnp.tri(m.shape[1]) * m[:, None], s, -1e9))
+
+    x, late, never = floats(1, 3), np.array([[0, 1, 1]], bool), np.zeros((1, 3), bool)
+    both_ways = buckets(client, MASKED["lowest"], X, MASK)
+    assert_as_alone(both_ways, MASKED["lowest"], x, late)
+    with pytest.raises(ifrt.InvalidArgumentError, match=r"\(m\) hides all of n"):
+        both_ways(x, never)
+    with pytest.raises(ifrt.InvalidArgumentError, match=r"\(m\) hides the start of n"):
+        buckets(client, causal, X, MASK)(x, late)
+
+
 def test_one_length_may_stand_for_all_rows(client):
     def fn(x, k):
         return x[:, k - 1]
@@ -252,6 +293,80 @@ def test_a_mask_that_multiplies_does_not_hide_nan(client):
     np.testing.assert_allclose(unbound.bind(TABLE + 1)(IDS), fn(TABLE + 1, IDS), 1e-6)
     with pytest.raises(ifrt.InvalidArgumentError, match="becomes NaN"):
         unbound.bind(TABLE)
+    with pytest.raises(ifrt.ExecutionError, match="NaN, which may come from the padding"):
+        unbound(TABLE, IDS)
+    with pytest.raises(ifrt.InvalidArgumentError, match="becomes NaN"):
+        buckets(client, lambda *args: fn(*args).argmax(1), TABLE, INTS).bind(TABLE)
+
+
+def test_a_request_that_makes_its_padding_overflow_fails_and_its_own_nan_passes(client):
+    def fn(x, m):
+        odds = jnp.exp(x[..., 0] - jnp.where(m, x[..., 0], -jnp.inf).max()) * m.astype("f4")
+        return odds.sum(1)
+
+    served, mask = buckets(client, fn, X, MASK), np.ones((2, 3), bool)
+    assert_as_alone(served, fn, floats(2, 3) * np.nan, mask)
+    with pytest.raises(ifrt.ExecutionError, match=r"where\(mask, x, 0\)"):
+        served(floats(2, 3) - 120, mask)
+
+
+def test_nothing_that_acts_or_could_hang_is_executed_on_made_up_data(client):
+    def doubled(start):
+        return lax.while_loop(lambda s: s < 1000, lambda s: 2 * s, start)
+
+    def total(w, x, m):
+        return ((x[..., 0] + w) * m).sum()
+
+    seen, given = [], (np.float32(-99), X, MASK)
+    buckets(client, lambda *a: io_callback(seen.append, None, total(*a)), *given).bind(given[0])
+    buckets(client, lambda *a: doubled(total(*a)), *given).bind(given[0])
+    assert seen == []
+    with pytest.raises(ifrt.InvalidArgumentError, match=r"the while at .* would never end"):
+        buckets(client, lambda x: lax.map(doubled, x[:, 0, 0]), X)
+
+
+def test_one_dimension_is_not_tried_only_at_a_small_size_of_another(client):
+    centred = buckets(client, lambda x: x - x.mean(0) if x.shape[1] > 4 else x, X)
+    np.testing.assert_array_equal(centred(floats(1, 4)), floats(1, 4))
+    with pytest.raises(ifrt.InvalidArgumentError, match=REFUSAL):
+        centred(floats(1, 8))
+    n, m = (Padded([name], "f4") for name in "nm")
+    cut = buckets(client, lambda x, y: x[: len(y)].sum(), n, m, sizes={"n": [2, 9], "m": [4, 9]})
+    with pytest.raises(ifrt.InvalidArgumentError, match=REFUSAL):
+        cut(np.ones(9, "f4"), np.ones(6, "f4"))
+
+
+def test_an_empty_request_is_tried_like_any(client):
+    assert buckets(client, lambda x: jnp.diff(x, axis=1), X)(floats(1, 0)).shape == (1, 0, 2)
+
+
+def test_an_onnx_window_may_reach_further_than_the_smallest_bucket():
+    model = program("""f (float[1,1,n] x) => (float[1,1,n] y) <float[1,1,3] w = {1, 1, 1}>
+        { h = Sigmoid(x) y = Conv<dilations = [16], pads = [16, 16]>(h, w) }""")
+    served = serving.Buckets(ifrt.get_client("onnxruntime"), model, sizes={"n": [16, 64]})
+    with pytest.raises(ifrt.InvalidArgumentError, match="the Conv 'y' takes in the padding"):
+        served(np.ones((1, 1, 40), "f4"))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    ["Attention<num_heads = 1>(x, w, b{})", "MultiHeadAttention<num_heads = 1>(x, x, x, {})"],
+)
+@pytest.mark.parametrize("mask", ["mask", "lengths"])
+def test_onnx_runtimes_fused_attention_needs_its_mask(layer, mask):
+    def bert(last):
+        return program(f"""f (int32[batch,n] ids, int32[batch,n] mask) => (float[batch,n,2] y)
+            <float[2,2] t = {{1, 2, 4, 3}}, float[4,2] p = {{0, 1, 0, 3, 5, 0, 1, 1}},
+             float[2] g = {{1, 2}}, float[2,6] w = {{{"1, 2, 0, " * 3} 3, 1, 1}},
+             float[6] b = {{1, 1, 1, 1, 1, 1}}>
+            {{ x, lengths = com.microsoft.EmbedLayerNormalization(ids, , t, p, , g, g, mask)
+               y = com.microsoft.{layer.format(last)} }}""")
+
+    client, args = ifrt.get_client("onnxruntime"), (np.int32([[1, 0, 1]]), np.int32([[1, 1, 1]]))
+    with pytest.raises(ifrt.InvalidArgumentError, match=r"Attention 'y' takes in the padding"):
+        serving.Buckets(client, bert(""), sizes={"n": [4]})
+    served = serving.Buckets(client, bert(f", {mask}"), sizes={"n": [4]})
+    np.testing.assert_allclose(served(*args), client.compile(bert(f", {mask}"))(*args), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,10 @@ def batching(served, **settings):
     return serving.Queue(served, batching=serving.Batching(**settings))
 
 
+def limited(x):
+    return np.asarray(x) / max(1, np.abs(x).max() / 1e4)
+
+
 def centred(x):
     return x - np.mean(x, 0)
 
@@ -64,7 +68,10 @@ def centred(x):
         ("scatter", lambda x: x.at[x[:, 0].astype(int)].set(0)),
         ("reduce_or", lambda x: jax.lax.cond((x == 4321).any(), jnp.zeros_like, jnp.abs, x)),
         ("add", lambda x: jax.lax.scan(lambda h, row: (h + row,) * 2, x[0] * 0, x)[1]),
+        ("slice", lambda x: jnp.tile(x, (1, 3)).reshape(-1)[::7]),
         ("pure_callback", lambda x: jax.pure_callback(centred, x, x)),
+        ("pure_callback", lambda x: jax.pure_callback(limited, x, x)),
+        ("pure_callback", lambda x: jax.pure_callback(lambda x: x * np.isfinite(x).all(), x, x)),
     ],
 )
 def test_what_mixes_rows_runs_alone_and_one_warning_names_the_op(cpu, op, fn):
@@ -97,6 +104,8 @@ def residual_block(x):
         lambda x: jax.lax.map(jnp.cumsum, x),
         lambda x: jax.vmap(lambda row: row.at[row.argmax() % 3].set(0))(x),
         lambda x: jnp.linalg.eigvalsh(x @ x.swapaxes(2, 3)),
+        lambda x: jax.vmap(lambda row: jnp.linalg.solve(np.tri(4), row[0, 0]))(x),
+        jax.grad(lambda x: residual_block(x).sum()),
         lambda x: jnp.fft.rfft(x).real,
         lambda x: jax.image.resize(x, (len(x), 3, 8, 8), "bilinear"),
         lambda x: jax.vmap(lambda n: jax.random.normal(jax.random.key(n)))(x[:, 0, 0, 0].view("i")),
@@ -148,6 +157,39 @@ def test_an_onnx_model_that_mixes_rows_gives_each_request_its_own_answer(onnx, o
     assert members == [1, 1, 1]
     for x, ticket in zip(arrays, tickets, strict=True):
         np.testing.assert_array_equal(ticket.result()[0], exe(x))
+
+
+@pytest.mark.parametrize(
+    ("op", "graph"),
+    [
+        ("ReduceMax", "late = Slice(x, far, end, one) most = ReduceMax(late) y = Max(x, most)"),
+        (
+            "ReduceMax",
+            """n = Shape<start = 1>(x) is_long = Greater(n, far) y = If(is_long) <
+            then_branch = a () => (float[b,n] z) { most = ReduceMax(x) z = Div(x, most) },
+            else_branch = b () => (float[b,n] z) { z = Identity(x) }>""",
+        ),
+        ("Reshape", "s = Shape(x) r = Reshape(x, eights) p = Softmax(r) y = Reshape(p, s)"),
+    ],
+)
+def test_an_onnx_model_may_mix_rows_only_at_some_lengths(onnx, op, graph):
+    model = program(f"""f (float[b,n] x) => (float[b,n] y) <int64[1] far = {{600}},
+        int64[1] end = {{{2**62}}}, int64[1] one = {{1}}, int64[2] eights = {{-1, 8}}> {{ {graph} }}""")
+    with pytest.warns(RuntimeWarning, match=f"runs alone, as the {op}"):
+        batching(onnx.compile(model)).close()
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows"),
+    [
+        (lambda x: x / x.max() if x.shape[1] > 2 else x, [1, 4]),
+        (lambda x: jax.pure_callback(lambda x: np.asarray(x) / len(x), x, x), [1, 2]),
+    ],
+)
+def test_each_bucket_counts(cpu, fn, rows):
+    x, sizes = serving.Padded(["batch", "n"], "f4"), {"batch": rows, "n": [2, 3]}
+    with pytest.warns(RuntimeWarning, match="runs alone"):
+        batching(serving.Buckets(cpu, fn, x, sizes=sizes, unchecked=True)).close()
 
 
 def test_rows_need_not_be_the_first_axis_of_a_recurrent_model(onnx):
@@ -228,8 +270,8 @@ def test_no_tenant_pays_for_a_probe(cpu):
 
 
 def test_the_cache_keeps_what_was_shown_and_no_request_repeats_it(cpu, tmp_path, monkeypatch):
-    runs, evaluate = [], Subject.evaluate
-    monkeypatch.setattr(Subject, "evaluate", lambda *args: runs.append(1) or evaluate(*args))
+    runs, evaluate = [], Subject._evaluate
+    monkeypatch.setattr(Subject, "_evaluate", lambda *args: runs.append(1) or evaluate(*args))
     options = ifrt.CompileOptions(cache=ifrt.CompileCache(tmp_path / "cache"))
 
     def queue(fn):

@@ -36,11 +36,15 @@ def unmasked(table, past, tokens, positions, length):
     return table[(past[:, :length] + 1).sum(1) % 7], past
 
 
+def wraps_round(table, past, tokens, positions, length):
+    return table[past[:, :length][jnp.arange(len(tokens)), positions - 3]], past
+
+
 def writes_next_door(table, past, tokens, positions, length):
     return table[past[:, 0]], past.at[::-1, 0].set(tokens)
 
 
-@pytest.mark.parametrize("step", [with_capacity, unmasked, writes_next_door])
+@pytest.mark.parametrize("step", [with_capacity, unmasked, wraps_round, writes_next_door])
 def test_a_step_that_lets_neighbours_matter_serves_one_stream_at_a_time(client, step):
     with pytest.warns(RuntimeWarning, match=r"one stream at a time, as .*test_streams.py:\d+"):
         engine = serving.Engine(client, TABLE, prefill, step, PAST, sizes=SIZES)

@@ -18,7 +18,7 @@ from ifrt_py.serving.generation.sizes import round_up
 from ifrt_py.serving.isolation import comparing, probes
 from ifrt_py.serving.isolation.cuts import cut_out
 from ifrt_py.serving.isolation.rows import Rows
-from ifrt_py.serving.isolation.run import Run, UndecidedError
+from ifrt_py.serving.isolation.run import UndecidedError
 from ifrt_py.serving.isolation.subject import PADDING, Case, Sizes, Subject, small_sizes
 from ifrt_py.serving.padded import Padded
 
@@ -54,9 +54,11 @@ def why_alone(
     )
     axes = [0, *(leaf.shape.index("slots") for leaf in state)]
     rows = Rows(subject, "rows", sizes.slots, axes, base, beside=["slots"], is_retried=False)
+    others = [{**base, "length": length} for length in sizes.context[1:]]
     base = {**base, **small_sizes({"rows": sizes.slots})}
     try:
-        return rows.problem(dict(enumerate(leaves))) or _of_lengths(subject, base, sizes.context)
+        problem = rows.problem(dict(enumerate(leaves)), others)
+        return problem or _of_lengths(subject, base, sizes.context)
     except UndecidedError as error:
         return str(error)
 
@@ -94,20 +96,22 @@ def reads_alike_in_any_chunks(programs: Programs) -> bool:
 
 
 def _of_lengths(subject: Subject, base: Sizes, lengths: Sequence[int]) -> str | None:
-    """A stream at the middle of each length must get the same at the next."""
+    """A stream at the start, middle or end of each length must get the same at the next."""
     for length, longer in itertools.pairwise(lengths):
         places = {"context": [n if n < length else PADDING for n in range(base["context"])]}
-        given = {len(subject.inputs) - 1: length // 2}
-        cases = [Case({**base, "length": own}, places, given) for own in (length, longer)]
-
-        def holds(cases: Sequence[Case] = cases) -> bool | None:
-            short, long = (subject.evaluate(case, Run(masks=True)) for case in cases)
-            with long.run.active():
-                agree = all(map(comparing.begins_with, long.outputs, short.outputs))
-            return (agree and comparing.carries_alike(long.run, short.run)) or None
-
-        if not subject.remembered("length", cases, holds):
-            runs = (subject.evaluate(case, Run(masks=True, log=[])).run for case in cases[::-1])
-            op = comparing.first_to_differ(*runs) or "it"
-            return f"{op} goes by the length, which the longest stream of a step decides"
+        for position in 1, length // 2, length - 1:
+            given = {len(subject.inputs) - 1: position}
+            cases = [Case({**base, "length": own}, places, given) for own in (length, longer)]
+            if not subject.remembered("length", cases, functools.partial(_agree, subject, cases)):
+                short, long = subject.outcomes(cases, masks=True, log=True)
+                op = comparing.first_to_differ(long.run, short.run) or "it"
+                return f"{op} goes by the length, which the longest stream of a step decides"
     return None
+
+
+def _agree(subject: Subject, cases: Sequence[Case]) -> bool | None:
+    """None if they do not, which no cache keeps."""
+    short, long = subject.outcomes(cases, masks=True)
+    with long.run.active():
+        agree = all(map(comparing.begins_with, long.outputs, short.outputs))
+    return (agree and comparing.carries_alike(long.run, short.run)) or None

@@ -19,9 +19,12 @@ MAX_REMEMBERED_TRIALS = 4096
 
 @attrs.frozen
 class Basis:
-    """What must be known, beyond the program, for the padding of a dimension to be hidden."""
+    """What must be known, beyond the program, for the padding of a dimension to be hidden.
 
-    weights: Mapping[int, values.Constant] = attrs.Factory(dict)
+    `weights` are as `Case.given`.
+    """
+
+    weights: Mapping[int, Any] = attrs.Factory(dict)
     guide: Guide | None = None
 
 
@@ -48,8 +51,7 @@ class Padding:
         """With each value that is tried for a guide. It is the first that fails, if any does."""
         givens: list[dict[int, Any]] = [{i: w for own in bases for i, w in own.weights.items()}]
         for guide in (basis.guide for basis in bases if basis.guide):
-            tried = sorted(guide.values(trial.real[guide.dimension]))
-            givens = [own | dict.fromkeys(guide.inputs, n) for own in givens for n in tried]
+            givens = [own | n for own in givens for n in guide.trials(trial.real[guide.dimension])]
         if givens == [{}]:
             return self._for_any_weights(tuple(trial.real.items()), tuple(trial.bucket.items()))
         for given in givens:

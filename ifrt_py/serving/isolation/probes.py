@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -22,21 +22,25 @@ KEY = "isolation check"
 
 # The ranges of floats and of integers. The integers are small, as they may be indices.
 _DRAWS = (((-1, 1), (0, 2)), ((-9, -1), (1, 2)), ((1, 9), (1, 4)), ((-1000, 1000), (0, 7)))
+_POSITIVE = 2
+# Only for neighbours, as rounding would make too much of these. The last is NaN.
+_WILD = (((-1e9, 1e9), (0, 200)), ((0, 0), (0, 30)))
 
 Weights = Mapping[int, Any]
 """Real arrays for inputs that do not vary, by their index. Any others are made up too."""
 
 _P = ParamSpec("_P")
+_T = TypeVar("_T")
 # A program may well fail on made-up data, which then shows nothing.
 _unless_refused = contextlib.suppress(Error)
 
 
-def _as_own_request(probe: Callable[_P, bool]) -> Callable[_P, bool]:
+def _as_own_request(probe: Callable[_P, _T]) -> Callable[_P, _T]:
     """Apart from the caller's request and options, so that no tenant pays for it."""
 
     @functools.wraps(probe)
-    def apart(*args: _P.args, **named: _P.kwargs) -> bool:
-        def run() -> bool:
+    def apart(*args: _P.args, **named: _P.kwargs) -> _T:
+        def run() -> _T:
             with request(KEY):
                 return probe(*args, **named)
 
@@ -69,8 +73,9 @@ def keeps_rows_apart(
     def taken(arrays: Sequence[Any], own: Sequence[int | None], places: Any) -> list[Any]:
         return [x if a is None else x.take(places, a) for x, a in zip(arrays, own, strict=True)]
 
-    for number in range(len(_DRAWS)):
-        mine, theirs = (_made_up(subject, sizes, weights, n) for n in (number, number + 1))
+    for number in range(1, len(_DRAWS) + len(_WILD)):
+        own = (number - 1) % len(_DRAWS)
+        mine, theirs = (_made_up(subject, sizes, weights, n) for n in (own, number))
         both = [
             x if a is None else np.concatenate([x, y], a)
             for x, y, a in zip(mine, theirs, inputs, strict=True)
@@ -89,8 +94,11 @@ def keeps_rows_apart(
 @_as_own_request
 def ignores_padding(
     subject: Subject, real: Sizes, bucket: Sizes, cuts: Sequence[Cut], weights: Weights
-) -> bool:
-    """Whether requests get the same in `bucket` as at their own sizes, up to rounding."""
+) -> bool | None:
+    """Whether requests get the same in `bucket` as at their own sizes, up to rounding.
+
+    None if the program fails on all that is made up.
+    """
     verdicts: list[bool] = []
     for number in range(len(_DRAWS)):
         args = _made_up(subject, real, weights, number, least=1)  # a mask must not hide all
@@ -99,7 +107,7 @@ def ignores_padding(
             verdicts.append(False)  # if it fails only with the padding
             padded = _executed(subject, bucket, _padded(subject, args, bucket))
             verdicts[-1] = all(map(_agree, alone, padded, cuts))
-    return bool(verdicts) and all(verdicts)
+    return all(verdicts) if verdicts else None
 
 
 @_as_own_request
@@ -112,9 +120,10 @@ def stays_finite(
         return all(np.isfinite(x).all() for x in outputs if arguments.kind_of(x.dtype) == "f")
 
     with _unless_refused:
-        args = _padded(subject, _made_up(subject, real, weights, 1), bucket)
+        args = _padded(subject, _made_up(subject, real, weights, _POSITIVE), bucket)
         if not is_finite(list(map(cut_out, _executed(subject, bucket, args), cuts))):
-            return not is_finite(_executed(subject, bucket, _made_up(subject, bucket, weights, 1)))
+            args = _made_up(subject, bucket, weights, _POSITIVE)
+            return not is_finite(_executed(subject, bucket, args))
     return True
 
 
@@ -133,14 +142,12 @@ def _made_up(
 
 
 def _array(chance: Any, shape: Sequence[int], dtype: DType, number: int, least: int) -> HostArray:
-    floats, integers = _DRAWS[number % len(_DRAWS)]
-    is_float = arguments.kind_of(dtype) in "fc"
-    drawn = (
-        chance.uniform(*floats, shape)
-        if is_float
-        else chance.integers(*integers, shape).clip(least)
-    )
-    return np.asarray(drawn).astype(dtype)
+    (low, high), integers = (*_DRAWS, *_WILD)[number]
+    if arguments.kind_of(dtype) not in "fc":
+        return np.asarray(chance.integers(*integers, shape).clip(least)).astype(dtype)
+    with np.errstate(over="ignore"):
+        drawn = chance.uniform(low, high, shape) if low < high else np.full(shape, np.nan)
+        return np.asarray(drawn).astype(dtype)
 
 
 def _padded(subject: Subject, args: Sequence[Any], bucket: Sizes) -> list[Any]:

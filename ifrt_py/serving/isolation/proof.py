@@ -5,7 +5,6 @@ has no branch on a size between them, so requests need no trial of their own. Wh
 the function strides along the dimension, each new size of request is tried when it first comes.
 """
 
-import bisect
 import contextlib
 import functools
 import hashlib
@@ -16,11 +15,12 @@ import attrs
 
 from ifrt_py.core import arguments
 from ifrt_py.core.errors import CompileError, InvalidArgumentError
-from ifrt_py.serving.isolation import probes
+from ifrt_py.serving.isolation import guides, probes
 from ifrt_py.serving.isolation.cuts import Cut
+from ifrt_py.serving.isolation.masks import PossibleMask
 from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Basis, Padding, as_constants
 from ifrt_py.serving.isolation.run import MisfitError, Run, UndecidedError
-from ifrt_py.serving.isolation.subject import Execute, Sizes
+from ifrt_py.serving.isolation.subject import Execute, Mask, Sizes, small_sizes
 from ifrt_py.serving.isolation.trials import Trial
 
 MAX_REMEMBERED_WEIGHTS = 64
@@ -28,7 +28,8 @@ MAX_REMEMBERED_WEIGHTS = 64
 _MASK_IT = (
     "pass a mask as a Padded argument of ones, and hide the padding with it, as in "
     "where(mask, x, 0) before a sum, where(mask, x, -inf) before a maximum or a softmax, and "
-    "mask.sum() in place of the size; or give that axis a fixed size in place of a name"
+    "mask.sum() in place of the size; or give that axis a fixed size in place of a name; or pass "
+    "unchecked=True if you know that the padding cannot matter"
 )
 _DO_NOT_PAD = "compile it at each request's own size, or pass unchecked=True if you know better"
 
@@ -52,16 +53,17 @@ class Proof:
     Attributes:
         moved: The outputs and their axes on which a request's elements are not at the start.
         guarded: The arguments, after those that are bound, whose values `guard` needs.
+        if_finite: The dimensions whose padding is hidden only where it has not become NaN or
+            infinite. If it has, it leaves NaN in the outputs.
     """
 
     def __init__(self, padding: Padding, weights: probes.Weights, examples: probes.Weights) -> None:
         self._padding, self._subject, self._weights = padding, padding.subject, weights
         self._remembered = functools.lru_cache(MAX_REMEMBERED_TRIALS)(self._cuts)
-        self._holds_up_to = functools.cache(self._holds)
+        self._pads = functools.cache(self._can_be_padded)
+        self._examples = examples
         self._for_calls: dict[bytes, Proof] = {}
-        self._shown = {
-            name: shown for name in padding.sizes if (shown := self._first_shown(name, examples))
-        }
+        self._shown = {name: shown for name in padding.sizes if (shown := self._first_shown(name))}
         every = self._shown.values()
         self.moved = {
             (index, axis)
@@ -72,25 +74,36 @@ class Proof:
         }
         self._guides = [shown.basis.guide for shown in every if shown.basis.guide]
         self._unbound = sorted({i for own in every for i in own.basis.weights} - weights.keys())
-        guarded = {*self._unbound, *(index for guide in self._guides for index in guide.inputs)}
+        runs = {name: shown.run for name, shown in self._shown.items()}
+        self.if_finite = [name for name, run in runs.items() if run.has_masked and run.has_crossed]
+        self._masks = [
+            PossibleMask(index, name, axis, functools.partial(self._holds_for_mask, name, index))
+            for name in self.if_finite
+            for index, axis in guides.possible_masks(self._subject, name, len(weights)).items()
+            if not any(index in guide.inputs for guide in self._guides)
+        ]
+        guarded = {*self._unbound, *(mask.index for mask in self._masks)}
+        guarded.update(index for guide in self._guides for index in guide.inputs)
         self.guarded = [index - len(weights) for index in sorted(guarded)]
         can_run = all(own or i in weights for i, own in enumerate(self._subject.inputs))
-        self._may_be_nan = {
-            name
-            for name, (*_, run) in self._shown.items()
-            if can_run and run.has_masked and run.has_crossed and not (run.effects or self.moved)
-        }
+        can_run = can_run and all(run.can_be_probed for run in runs.values())
+        self._may_be_nan = set(self.if_finite if can_run else ())
+        # Whether the function could treat one dimension otherwise at other sizes of another.
+        self._may_branch = len(padding.sizes) > 1 and (
+            not self._subject.has_one_program or any(run.has_threshold for run in runs.values())
+        )
 
     def prepare(self, bucket: Sizes, execute: Execute) -> None:
         """Makes the trials that this bucket's requests rely on. `execute` runs it."""
         for name, own in self._padding.sizes.items():
-            if bucket[name] > 1 and bucket[name] - 1 not in own:
-                self._holds_up_to(name, bucket[name])
+            if bucket[name] > 1 and (self._may_branch or bucket[name] - 1 not in own):
+                self._holds(name, bucket[name])
+            if self._may_branch:
+                self._pads_beside_largest(name)
         for name in list(self._may_be_nan):
             if (size := self._shown[name].trial.real[name]) < bucket[name]:
                 trial = self._padding.trial({**bucket, name: size}, bucket)
-                given = trial.real, trial.bucket, self._shown[name].cuts, self._weights
-                if not probes.stays_finite(attrs.evolve(self._subject, execute=execute), *given):
+                if not self._stays_finite(self._shown[name], trial, execute):
                     problem = "it becomes NaN or infinite, which no product with 0 hides"
                     raise self._refusal(trial, problem, _MASK_IT)
                 self._may_be_nan.discard(name)
@@ -106,13 +119,16 @@ class Proof:
     def guard(self, given: Sequence[Any], real: Sizes, bucket: Sizes) -> None:
         """Refuses a request that what was shown does not cover."""
         program, args = self._subject.sample.program, dict(enumerate(given, len(self._weights)))
-        for guide in self._guides:
-            for index in guide.inputs if real[guide.dimension] else ():
-                try:
+        try:
+            for guide in self._guides:
+                for index in guide.inputs if real[guide.dimension] else ():
                     guide.check(args[index], real[guide.dimension])
-                except InvalidArgumentError as problem:
-                    place, spec = index - len(self._weights), program.inputs[index]
-                    raise arguments.refusal(program.name, place, spec, str(problem)) from None
+            for mask in self._masks:
+                if real[mask.dimension] < self._padding.sizes[mask.dimension][-1]:
+                    mask.check(args[index := mask.index])
+        except InvalidArgumentError as problem:
+            place, spec = index - len(self._weights), program.inputs[index]
+            raise arguments.refusal(program.name, place, spec, str(problem)) from None
         if self._unbound:
             arrays = {index: arguments.to_host(args[index]) for index in self._unbound}
             digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).digest()
@@ -123,62 +139,109 @@ class Proof:
                 self._for_calls[digest] = proof
             proof.cuts(real, bucket)
 
-    def _first_shown(self, name: str, examples: probes.Weights) -> _Shown | None:
+    def _first_shown(self, name: str) -> _Shown | None:
         """On the least that must be known. None if no request that it takes would be padded."""
         padding, failed = self._padding, []
         with self._unless_undecided(f"for any {name}"):
             for largest in False, True:
                 if (trial := padding.first_trial(name, largest=largest)) is None:
                     return None
-                for basis in padding.bases(name, trial, self._weights, examples):
+                for basis in padding.bases(name, trial, self._weights, self._examples):
                     cuts, run = padding.finding(trial, [basis])
                     if cuts is not None:
-                        self._probe(shown := _Shown(trial, basis, cuts, run), examples)
-                        return shown
+                        self._probe(trial, cuts, run)
+                        return _Shown(trial, basis, cuts, run)
                 failed.append(trial)
             raise self._failure(failed[0])
 
-    def _probe(self, shown: _Shown, examples: probes.Weights) -> None:
-        trial, _, cuts, run = shown
-        given = self._subject, trial.real, trial.bucket, cuts, {**examples, **self._weights}
-        if run.opaque and (run.effects or not probes.ignores_padding(*given)):
+    def _passes_probe(self, trial: Trial, cuts: Sequence[Cut], run: Run) -> bool:
+        given = self._subject, trial.real, trial.bucket, cuts, {**self._examples, **self._weights}
+        return not run.opaque or (run.can_be_probed and bool(probes.ignores_padding(*given)))
+
+    def _probe(self, trial: Trial, cuts: Sequence[Cut], run: Run) -> None:
+        if not self._passes_probe(trial, cuts, run):
             problem = f"{run.opaque} cannot be seen into, and was not shown to ignore it"
             raise self._refusal(trial, problem, _DO_NOT_PAD)
+
+    def _holds_for_mask(self, name: str, index: int, mask: Mask) -> bool:
+        trial, basis, *_ = self._shown[name]
+        return self._padding.finding(trial, [basis, Basis({index: mask})]).cuts is not None
+
+    def _stays_finite(self, shown: _Shown, trial: Trial, execute: Execute) -> bool:
+        """Where NaN would not show in the outputs, it takes a compile at the request's own size."""
+        subject, outputs = self._subject, self._subject.sample.outputs
+        if self.moved or any(arguments.kind_of(spec.dtype) != "f" for spec in outputs):
+            given = shown.trial.real, shown.trial.bucket, shown.cuts, self._weights
+            return probes.ignores_padding(subject, *given) is not False
+        bound = attrs.evolve(subject, execute=execute)
+        return probes.stays_finite(bound, trial.real, trial.bucket, shown.cuts, self._weights)
+
+    def _holds_between(self, name: str, low: int, high: int) -> bool:
+        return all(self._holds(name, n) for n in self._padding.sizes[name] if low < n <= high)
 
     def _holds(self, name: str, size: int) -> bool:
         """Whether it is safe to pad to `size` from any size that is no less than the one before."""
         own, shown = self._padding.sizes[name], self._shown.get(name)
         before = [1, *own][own.index(size)]
-        if shown is None or shown.run.has_stride:
-            return False
-        is_uniform = self._subject.has_one_program and not shown.run.has_threshold
-        if before == size or (is_uniform and before > 1):
+        # One program with no threshold can differ only in how far it reaches.
+        is_uniform = self._subject.has_one_program and shown and not shown.run.has_threshold
+        if before == size or (is_uniform and self._pads(name, 1, own[-1])):
             return True
+        verdict = self._pads(name, before, size)
+        return before == 1 if verdict is None else verdict
+
+    def _pads_beside_largest(self, name: str) -> bool:
+        """Small sizes of the other dimensions may hide what is done along this one."""
+        if name not in self._shown:
+            return True
+        own, trial = self._padding.sizes[name], self._shown[name].trial
+        pair = [size for size in own if size > 1][:2]
+        if len(pair) < 2:  # two buckets need no further trace
+            pair = [trial.real[name], trial.bucket[name]]
+        return self._pads(name, *pair, beside_largest=True) is not False
+
+    def _can_be_padded(
+        self, name: str, size: int, padded: int, *, beside_largest: bool = False
+    ) -> bool | None:
+        """None if the function does not take one of those sizes."""
+        others = {n: own[-1] for n, own in self._padding.sizes.items() if beside_largest}
+        bases = [self._shown[name].basis] if name in self._shown else []
+        trial = self._padding.trial({**others, name: size}, {**others, name: padded})
         try:
-            trial = self._padding.trial({name: before}, {name: size})
-            cuts = self._padding.finding(trial, [shown.basis]).cuts
-        except (CompileError, MisfitError):  # as it takes nothing so small
-            return before == 1
+            cuts, run = self._padding.finding(trial, bases)
+        except (CompileError, MisfitError):
+            return None
         except UndecidedError:
             return False
-        return cuts is not None and all(type(part) is slice for cut in cuts for part in cut)
+        if cuts is None or any(type(part) is not slice for cut in cuts for part in cut):
+            return False
+        return size == 1 or self._passes_probe(trial, cuts, run)
 
     def _cuts(self, real_items: Any, bucket_items: Any, unusual: bool) -> Sequence[Cut] | None:
         real, bucket = dict(real_items), dict(bucket_items)
         padded = [name for name in self._padding.sizes if real[name] != bucket[name]]
 
         def is_covered(name: str) -> bool:
-            own = self._padding.sizes[name]
-            passed = own[bisect.bisect_right(own, real[name]) : own.index(bucket[name]) + 1]
-            return all(self._holds_up_to(name, size) for size in passed)
+            is_plain = name in self._shown and not self._shown[name].run.has_stride
+            is_plain = is_plain and (not self._may_branch or self._pads_beside_largest(name))
+            return is_plain and self._holds_between(name, real[name], bucket[name])
 
-        if not unusual and all(map(is_covered, padded)):
+        def is_as_tried(name: str) -> bool:
+            """Whether it acts as at the small size at which the others were tried."""
+            is_alone = padded == [name] or not self._may_branch
+            return is_alone or self._holds_between(name, *sorted([small[name], bucket[name]]))
+
+        small = small_sizes(self._padding.sizes)
+        if not unusual and all(map(is_covered, padded)) and all(map(is_as_tried, small)):
             return None
         trial = self._padding.trial(real, bucket)
         bases = [self._shown[name].basis for name in padded if name in self._shown]
         with self._unless_undecided(f"for {real}"), contextlib.suppress(CompileError):
-            if (cuts := self._padding.finding(trial, bases).cuts) is None:
+            cuts, run = self._padding.finding(trial, bases)
+            if cuts is None:
                 raise self._failure(trial)
+            if not all(map(is_covered, padded)):
+                self._probe(trial, cuts, run)
             return cuts
         return None
 

@@ -1,26 +1,29 @@
 """Whether a row's outputs are the same whatever the other rows hold, and wherever it is."""
 
+import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import attrs
 
 from ifrt_py.serving.isolation import comparing, probes
+from ifrt_py.serving.isolation.cuts import Cut
 from ifrt_py.serving.isolation.run import MisfitError, Run, UndecidedError
 from ifrt_py.serving.isolation.subject import OPEN_SIZES, Case, Outcome, Sizes, Subject
 
-_FEW = 3
+_FEW, _MANY = 3, 960  # which most small numbers divide
+_LARGEST_LIMIT = 8192
 _Method: TypeAlias = Callable[["Rows", probes.Weights], tuple[str | None, Run]]
 
 
 class _Verdict(NamedTuple):
-    """`has_threshold` is whether it could be otherwise at other sizes of the other dimensions."""
+    """`limits` are sizes of the other dimensions past which it could be otherwise."""
 
     problem: str | None
-    has_threshold: bool
+    limits: list[int]
 
 
 @attrs.frozen
@@ -44,53 +47,66 @@ class Rows:
     beside: Sequence[str] = ()
     is_retried: bool = True
 
-    def problem(self, weights: probes.Weights) -> str | None:
-        """Why they are not shown to be independent, naming an op. None if they are."""
+    def problem(self, weights: probes.Weights, others: Iterable[Sizes] = ()) -> str | None:
+        """Why they are not shown to be independent, naming an op. None if they are.
+
+        `others` are sizes of the other dimensions at which there are programs of their own.
+        """
         try:
             if self.counts[-1] == 1:
                 return None
             if self.subject.has_one_program:
                 return self._of_open_program(weights)
-            return self._remembered(Rows._at_each_count, weights).problem
+            rest = (attrs.evolve(self, counts=self.counts[-2:], sizes=own) for own in others)
+            found = (each._remembered(Rows._at_each_count, weights) for each in (self, *rest))
+            return next((problem for problem, _ in found if problem), None)
         except UndecidedError as error:
             return str(error)
 
     def _of_open_program(self, weights: probes.Weights) -> str | None:
         """One trial stands for all sizes, unless the program compares a size with something."""
-        misfit, is_first = None, True
-        for size in OPEN_SIZES:
+
+        def at(size: int) -> _Verdict:
             trial = attrs.evolve(self, counts=self.counts[-1:], sizes={**self.sizes, "": size})
+            return trial._remembered(Rows._at_any_count, weights)
+
+        misfits = []
+        for size in OPEN_SIZES:
             try:
-                problem, has_threshold = trial._remembered(Rows._at_any_count, weights)
+                problem, limits = at(size)
             except MisfitError as error:
-                misfit = misfit or str(error)
+                misfits.append(str(error))
                 continue
-            if problem is not None or not has_threshold or not is_first:
-                return problem
-            is_first = False
-        return misfit if is_first else None
+            # The largest that the program takes is past all the limits that matter.
+            for larger in (n for n in limits[::-1] if n > size and problem is None):
+                with contextlib.suppress(MisfitError):
+                    return at(larger).problem
+            return problem
+        return misfits[0]
 
     def _remembered(self, method: _Method, weights: probes.Weights) -> _Verdict:
         decided = functools.cache(lambda: method(self, weights))
 
-        def to_keep() -> list[bool] | None:
+        def to_keep() -> list[int] | None:
             problem, run = decided()
             # An opaque op's code is no part of the program's fingerprint.
-            return None if problem or run.opaque else [run.has_threshold or bool(run.steps)]
+            return None if problem or run.opaque else _limits(run)
 
         cases = list(map(self._case, self.counts))
         if (kept := self.subject.remembered(f"rows {self.axes}", cases, to_keep)) is not None:
-            return _Verdict(None, *kept)
+            return _Verdict(None, kept)
         problem, run = decided()
-        return _Verdict(problem, run.has_threshold or bool(run.steps))
+        return _Verdict(problem, _limits(run))
 
     def _at_any_count(self, weights: probes.Weights) -> tuple[str | None, Run]:
         """A few rows by themselves, and scattered over a full batch, show it for most programs."""
         most = self.counts[-1]
         picks = [1, *random.Random(0).choices(range(_FEW), k=max(most, 2 * _FEW) - 2), 0]
         scattered = Case(self._case(len(picks)).sizes, {self.dimension: [n + 1 for n in picks]})
-        few, full = (self.subject.evaluate(case, Run()) for case in (self._case(_FEW), scattered))
+        few, full = self.subject.outcomes([self._case(_FEW), scattered])
         steps, run = few.run.steps ^ full.run.steps, full.run
+        if run.regrouped and self._needs_company():
+            return f"{run.regrouped} can put parts of two rows into one piece", run
         is_plain = not (steps or run.has_threshold or run.opaque)
         if is_plain and self._agree(few, full, picks, range(len(picks))):
             return None, run
@@ -98,11 +114,23 @@ class Rows:
         counts = sorted({1, min(_FEW, most), most, *near})
         return attrs.evolve(self, counts=counts)._at_each_count(weights)
 
+    def _needs_company(self) -> bool:
+        """Whether at an odd size, which few pieces divide, it takes many rows but not one."""
+        odd = attrs.evolve(self, sizes={name: size | 1 for name, size in self.sizes.items()})
+
+        def takes(count: int) -> bool:
+            try:
+                return bool(self.subject.outcomes([odd._case(count)]))
+            except MisfitError:
+                return False
+
+        return not takes(1) and any(map(takes, (_MANY, self.counts[-1])))
+
     def _at_each_count(self, weights: probes.Weights) -> tuple[str | None, Run]:
         cases = [*map(self._case, self.counts), self._case(self.counts[-1], shift=1)]
-        outcomes = [self.subject.evaluate(case, Run()) for case in cases]
+        outcomes = self.subject.outcomes(cases)
         run = outcomes[-1].run
-        return self._compared(cases, outcomes, weights) or self._probed(run, weights), run
+        return self._compared(cases, outcomes, weights) or self._probed(outcomes[-1], weights), run
 
     def _case(self, count: int, shift: int = 0) -> Case:
         """A shift by one, which brings in a new row and drops the last, shows any dependence.
@@ -120,7 +148,7 @@ class Rows:
             return f"{op} has side effects, which a batch that fails would repeat"
         most = self.counts[-1]
         if not self._agree(outcomes[-2], outcomes[-1], range(most - 1), range(1, most)):
-            plain, shifted = (self.subject.evaluate(case, Run(log=[])).run for case in cases[-2:])
+            plain, shifted = (own.run for own in self.subject.outcomes(cases[-2:], log=True))
             op = comparing.first_to_mix(plain, shifted, most) or "it"
             return f"{op} mixes rows, or treats them differently by their place"
         for index, (fewer, more) in enumerate(itertools.pairwise(outcomes[:-1])):
@@ -128,8 +156,9 @@ class Rows:
             if not self._agree(fewer, more, range(count), range(count)) and not (
                 count == 1 and self._one_agrees(more, weights)
             ):
-                runs = (self.subject.evaluate(cases[index + n], Run(log=[])).run for n in (1, 0))
-                return f"{comparing.first_to_differ(*runs) or 'it'} depends on the number of rows"
+                fewer, more = self.subject.outcomes(cases[index : index + 2], log=True)
+                op = comparing.first_to_differ(more.run, fewer.run) or "it"
+                return f"{op} depends on the number of rows"
         return None
 
     def _agree(
@@ -150,24 +179,41 @@ class Rows:
 
     def _one_agrees(self, more: Outcome, weights: probes.Weights) -> bool:
         """For one row, the same thing is often computed in another way. See `Trial`."""
+        if not more.run.can_be_probed:
+            return False
         one, several = (self._case(count).sizes for count in self.counts[:2])
         if self.subject.has_one_program:  # any other has been compared at its sizes by now
-            two = self.subject.evaluate(self._case(2), Run())
+            two, more = self.subject.outcomes([self._case(2), self._case(self.counts[1])])
             if not self._agree(two, more, range(2), range(2)):
                 return False
-        cuts = [
-            tuple(slice(1 if axis == own else None) for axis in range(len(value.shape)))
-            for own, value in zip(self.axes, more.outputs, strict=True)
-        ]
-        return probes.ignores_padding(self.subject, one, several, cuts, weights)
+        cuts = self._first(1, more)
+        return bool(probes.ignores_padding(self.subject, one, several, cuts, weights))
 
-    def _probed(self, run: Run, weights: probes.Weights) -> str | None:
-        if run.opaque is None:
+    def _first(self, count: int, outcome: Outcome) -> list[Cut]:
+        """Where that many rows are in its outputs."""
+        return [
+            tuple(slice(count if axis == own else None) for axis in range(len(value.shape)))
+            for own, value in zip(self.axes, outcome.outputs, strict=True)
+        ]
+
+    def _probed(self, outcome: Outcome, weights: probes.Weights) -> str | None:
+        """At the largest count, where each device of a sharded program has the most rows."""
+        if (op := outcome.run.opaque) is None:
             return None
-        count = self.counts[-1] if self.beside else next(n for n in self.counts if n > 1)
-        names = (self.dimension, *self.beside)
-        if probes.keeps_rows_apart(
-            self.subject, self._case(count).sizes, names, self.axes, weights
+        fewest, most = (self._case(self.counts[end]).sizes for end in (0, -1))
+        names, cuts = (self.dimension, *self.beside), self._first(self.counts[0], outcome)
+        if (
+            outcome.run.can_be_probed
+            and probes.keeps_rows_apart(self.subject, most, names, self.axes, weights)
+            and probes.ignores_padding(self.subject, fewest, most, cuts, weights)
         ):
             return None
-        return f"{run.opaque} cannot be seen into, and trials did not show that it keeps rows apart"
+        return f"{op} cannot be seen into, and trials did not show that it keeps rows apart"
+
+
+def _limits(run: Run) -> list[int]:
+    """Powers of two, which most models take, above the numbers that it compares sizes with."""
+    if not (run.has_threshold or run.steps):
+        return []
+    numbers = (int(n) for step in run.steps for n in step.numbers if 0 < n < _LARGEST_LIMIT)
+    return sorted({OPEN_SIZES[1], *(1 << n.bit_length() for n in numbers)})

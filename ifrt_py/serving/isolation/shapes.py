@@ -5,7 +5,7 @@ from typing import Any
 
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.executable import LoadedExecutable
-from ifrt_py.serving.isolation.run import Run, UndecidedError
+from ifrt_py.serving.isolation.run import UndecidedError
 from ifrt_py.serving.isolation.subject import OPEN_SIZES, Case, Subject
 from ifrt_py.serving.padded import Padded
 
@@ -23,7 +23,7 @@ def of_outputs(executable: LoadedExecutable, inputs: Sequence[ArraySpec]) -> lis
         trials = [{"": size}, *({"": size, name: 2 * size} for name in names)]
         trials.append({**dict.fromkeys(names, size), "": 2 * size})
         try:
-            found = [subject.evaluate(Case(sizes, {}), Run()).outputs for sizes in trials]
+            found = [own.outputs for own in subject.outcomes([Case(s, {}) for s in trials])]
         except UndecidedError:
             continue
         follows = {tuple(sizes.get(name, sizes[""]) for sizes in trials): name for name in names}

@@ -25,9 +25,18 @@ OPEN_SIZES = (32, 224, 1024, 16000, 8)
 
 PADDING = -1
 _PROGRAMS_KEPT_READ = 4
+_LONG = 128
 
 Sizes: TypeAlias = Mapping[str, int]
 Execute: TypeAlias = Callable[[Sizes, list[Any]], Sequence[Any]]
+
+
+class Mask(NamedTuple):
+    """Real elements that are `first` at the start of `axis`, and `rest` after it."""
+
+    axis: int
+    first: int
+    rest: int
 
 
 class Case(NamedTuple):
@@ -37,8 +46,8 @@ class Case(NamedTuple):
         sizes: Those of the program. Under "", that of each open dimension which is not named.
         places: For the dimensions under test, what is at each place: the number of a request's
             element, or `PADDING`.
-        given: The inputs, by their index, that are not symbols: a `Constant`, or the number that
-            all its real elements have.
+        given: The inputs, by their index, that are not symbols: a `Constant`, a `Mask`, or the
+            number that all its real elements have.
     """
 
     sizes: Sizes
@@ -84,8 +93,21 @@ class Subject:
         specs = zip(self.specs, self.inputs, strict=True)
         return [_shape(spec, declared, sizes) for spec, declared in specs]
 
-    def evaluate(self, case: Case, run: Run) -> Outcome:
-        """Raises `UndecidedError` if the program cannot be followed."""
+    def outcomes(
+        self, cases: Sequence[Case], *, masks: bool = False, exact: bool = False, log: bool = False
+    ) -> list[Outcome]:
+        """Of runs with the same settings, which can therefore be compared. See `Run`.
+
+        Raises `UndecidedError` if the program cannot be followed.
+        """
+        long = [{n for shape in self.shapes(c.sizes) for n in shape if n >= _LONG} for c in cases]
+        wide = set.intersection(*long) - {len(own) for c in cases for own in c.places.values()}
+        found = [self._evaluate(c, Run(masks, exact, wide, [] if log else None)) for c in cases]
+        if any(outcome.run.needs_exact for outcome in found):
+            return self.outcomes(cases, masks=masks, exact=True, log=log)
+        return found
+
+    def _evaluate(self, case: Case, run: Run) -> Outcome:
         program = self.program(case.sizes)
         with run.active():
             inputs = [
@@ -132,6 +154,9 @@ class Subject:
         is_real = functools.reduce(
             np.logical_and, [p != PADDING for p in places], np.ones([1] * len(shape), bool)
         )
+        if isinstance(given, Mask):
+            is_first = terms.positions(shape[given.axis], given.axis, len(shape)) == 0
+            given = np.where(is_first, given.first, given.rest)
         if given is not None:
             return Constant(shape, np.where(is_real, given, declared.fill).astype(dtype))
         if not places:
@@ -170,6 +195,6 @@ def _shape(spec: ArraySpec, declared: Padded | None, sizes: Sizes) -> tuple[int,
         raise UndecidedError(f"the input {spec.path} has no declared shape")
     names = declared.shape if declared else spec.shape
     return tuple(
-        name if type(name) is int else sizes.get(name) or sizes[""]  # type: ignore[arg-type]
+        name if type(name) is int else sizes[name if name in sizes else ""]  # type: ignore[index]
         for name in names
     )

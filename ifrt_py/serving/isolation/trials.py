@@ -36,7 +36,9 @@ class Trial:
 
         def to_keep() -> list[Any] | None:
             cuts, run = found()
-            if cuts is None or run.opaque or any(type(p) is not slice for c in cuts for p in c):
+            if cuts is None or any(type(part) is not slice for cut in cuts for part in cut):
+                return None
+            if run.opaque or run.effects:  # whose code is no part of the program's fingerprint
                 return None
             shapes = [[part.stop for part in cut] for cut in cuts]  # type: ignore[union-attr]
             return [shapes, {name: getattr(run, name) for name in _FLAGS}]
@@ -71,10 +73,7 @@ class Trial:
     def _outcomes(
         self, given: Mapping[int, Any], *, exact: bool = False, log: bool = False
     ) -> list[Outcome]:
-        return [
-            self.subject.evaluate(case, Run(masks=True, exact=exact, log=[] if log else None))
-            for case in self._cases(given)
-        ]
+        return self.subject.outcomes(self._cases(given), masks=True, exact=exact, log=log)
 
     def _finding(self, given: Mapping[int, Any]) -> Finding:
         alone, padded = self._outcomes(given)
@@ -106,7 +105,7 @@ class Trial:
         So if all is well at 2, real executions decide.
         """
         ones = [name for name, size in self.real.items() if size == 1 < self.bucket[name]]
-        if finding.cuts is not None or not ones or finding.run.effects:
+        if finding.cuts is not None or not ones or not finding.run.can_be_probed:
             return finding
         real = {**self.real, **dict.fromkeys(ones, 2)}
         bucket = {**self.bucket, **{name: max(self.bucket[name], 3) for name in ones}}
@@ -115,14 +114,14 @@ class Trial:
                 return finding
         except CompileError:
             return finding
-        alone = self.subject.evaluate(self._cases(given)[0], Run())
+        (alone,) = self.subject.outcomes(self._cases(given)[:1])
         cuts = [tuple(map(slice, value.shape)) for value in alone.outputs]
         weights = {i: own.whole for i, own in given.items() if isinstance(own, Constant)}
         is_same = probes.ignores_padding(self.subject, self.real, self.bucket, cuts, weights)
         return Finding(cuts if is_same else None, finding.run)
 
 
-_FLAGS = ("has_crossed", "has_masked", "has_stride", "has_threshold")
+_FLAGS = ("has_crossed", "has_masked", "has_stride", "has_threshold", "may_not_end")
 
 
 def _effect_on_padding(padded: Run, alone: Run) -> str | None:

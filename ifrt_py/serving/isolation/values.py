@@ -4,6 +4,7 @@ They are stored compactly: an axis along which nothing changes has the size 1. O
 test are spelled out, so a run's cost hardly depends on how wide the model is.
 """
 
+import contextvars
 import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -17,6 +18,9 @@ from ifrt_py.serving.isolation.terms import Terms
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
+
+WIDE: contextvars.ContextVar[Collection[int]] = contextvars.ContextVar("ifrt wide", default=())
+"""The sizes of axes that are long and not under test, which no mask need spell out."""
 
 
 @attrs.define(eq=False, slots=False)
@@ -72,9 +76,12 @@ class Constant:
         return data if data.shape == self.shape else np.broadcast_to(data, self.shape)
 
     @property
-    def holds_positions(self) -> bool:
-        """Whether it may be indices or a mask, whose single elements matter."""
-        return self.dtype in (np.bool_, np.int32, np.int64, np.uint32, np.uint64)
+    def spelled(self) -> list[int]:
+        """If it may be indices or a mask, the axes along which its single elements matter."""
+        if self.dtype.char not in "?ilIL":
+            return []
+        wide = WIDE.get()
+        return [axis for axis, size in enumerate(self.data.shape) if size > 1 and size not in wide]
 
 
 Value: TypeAlias = Symbolic | Constant
@@ -123,13 +130,7 @@ def spell(value: Value, axes: Collection[int] = ()) -> Symbolic:
 
 def aligned(values: Sequence[Value], but: Collection[int] = ()) -> list[Symbolic]:
     """Arrays of one rank, each spelled out on the axes on which any is, apart from `but`."""
-    axes: set[int] = set()
-    for value in values:
-        if isinstance(value, Symbolic):
-            axes.update(value.spelled)
-        elif value.holds_positions:
-            axes.update(axis for axis, size in enumerate(value.data.shape) if size > 1)
-    axes.difference_update(but)
+    axes = {axis for value in values for axis in value.spelled if axis not in but}
     return [spell(value, axes) for value in values]
 
 

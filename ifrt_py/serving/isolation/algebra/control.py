@@ -48,6 +48,10 @@ def loop(
     last, has_ended = followed(goes_on, body, state, 1)
     if has_ended:
         return last
+    if known(goes_on(last)) is None:
+        current.may_not_end = True
+    elif all(_are_same_numbers(state[index], last[index]) for index in changing):
+        raise run.UndecidedError("would never end")
     undo()
     summary = _summary(goes_on, body, state, changing)
     if current.blind_accesses == blind_accesses or known(goes_on(state)) is None:
@@ -55,6 +59,11 @@ def loop(
     undo()
     last, has_ended = followed(goes_on, body, state, MAX_TURNS)
     return last if has_ended else _summary(goes_on, body, last, changing)
+
+
+def _are_same_numbers(first: Value, second: Value) -> bool:
+    numbers = known(first)
+    return numbers is not None and np.array_equal(numbers, known(second))  # type: ignore[arg-type]
 
 
 def followed(

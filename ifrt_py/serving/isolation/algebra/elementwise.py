@@ -126,14 +126,14 @@ def _simplified(name: str, parts: Sequence[Symbolic], result: Terms) -> Terms:
         left, right = (terms.has_mark(part.terms, terms.MASKED) for part in parts)
         stays = left | right if name == "add" else left & ~terms.is_masked(parts[1].terms)
         result = np.where(stays & terms.is_symbol(result), result | terms.MASKED, result)
-    if name == "multiply" and parts[0] is parts[1]:
+    if name == "multiply" and parts[0] is parts[1] and parts[0].dtype.kind not in "iu":
         return result | terms.NOT_NEGATIVE
     return result
 
 
 def _of_one(name: str, operand: Symbolic, result: Terms) -> Terms:
     own = operand.terms
-    if name in ("abs", "square", "exp"):
+    if name in ("abs", "square", "exp") and operand.dtype.kind != "i":  # which could overflow
         result = result | terms.NOT_NEGATIVE
     if name.partition(" ")[0] in _KEEP_ZERO and operand.has_numbers:
         return np.where(own == terms.ZERO, terms.ZERO, result)

@@ -55,6 +55,7 @@ def take(value: Value, indices: Mapping[int, Value], shape: Sequence[int]) -> Va
         value = spell(value, [axis for axis in range(count) if not blind[axis].all()])
     own, pick = value.terms, []
     for axis, is_blind in enumerate(blind):
+        run.current().note_picking(value, axis)
         if own.shape[axis] > 1 and is_blind.any() and not is_table:
             own = _with_any_place(own, axis)
         pick.append(places[axis] if own.shape[axis] > 1 else np.zeros_like(places[axis]))
@@ -100,6 +101,8 @@ def put(value: Value, indices: Mapping[int, Value], updates: Value, kind: str = 
         written = put(value, {0: placed(constant(0), updates.shape[:rank], ())}, updates, kind)
         return take(written, {0: constant(0)}, ())
     value = transpose(value, order)
+    for axis in range(count):
+        run.current().note_picking(spell(value), axis)
     given = [placed(index, updates.shape, range(rank)) for index in indices.values()]
     shared = [a - count + rank for a in spell(value).spelled if a >= count]
     *parts, new = aligned([*given, spell(updates, shared) if shared else updates])

@@ -55,11 +55,13 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
     if 0 in shape:
         return constant(np.zeros(shape, value.dtype))
     own = value.data if isinstance(value, Constant) else value.terms
-    groups = list(_regrouped(value.shape, shape))
+    groups = list(regrouped(value.shape, shape))
     varying = [group for group in groups if any(own.shape[axis] > 1 for axis in group[0])]
     taken, made = ({axis for group in varying for axis in group[side]} for side in (0, 1))
     if isinstance(value, Symbolic) and run.current().exact:
         own = value.along(taken)
+    elif isinstance(value, Symbolic) and not value.folded.isdisjoint(taken):
+        run.current().merged.update(shape[axis] for axis in made)
     before = tuple(size if axis in taken else 1 for axis, size in enumerate(value.shape))
     own = own if own.shape == before else np.broadcast_to(own, before)
     own = own.reshape([size if axis in made else 1 for axis, size in enumerate(shape)])
@@ -80,7 +82,7 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
     return of_terms(shape, value.dtype, own, folded)
 
 
-def _regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+def regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
     """The runs of axes that a reshape turns into each other, without those of size 1."""
     before, after = (list(itertools.accumulate(shape, operator.mul)) for shape in (old, new))
     done = 1
@@ -104,6 +106,7 @@ def sliced(value: Value, axis: int, part: slice) -> Value:
     if isinstance(value, Constant):
         return Constant(shape, own)
     if axis in value.spelled:
+        run.current().note_picking(value, axis)
         run.current().has_crossed = True
         run.current().has_stride |= abs(kept.step) > 1
     if axis in value.folded and kept:

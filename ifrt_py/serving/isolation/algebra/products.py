@@ -51,12 +51,7 @@ def contract(
         first, second = (side.whole.astype(np.float64) for side in sides)  # type: ignore[union-attr]
         return constant(multiplied(first, second).astype(dtype))
 
-    def spelled(side: Value) -> list[int]:
-        if isinstance(side, Symbolic):
-            return side.spelled
-        return list(range(len(side.shape))) if side.holds_positions else []
-
-    shared = {labels[side][axis] for side in (0, 1) for axis in spelled(sides[side])}
+    shared = {labels[side][axis] for side in (0, 1) for axis in sides[side].spelled}
     parts = [
         spell(sides[side], [a for a, label in enumerate(labels[side]) if label in shared])
         for side in (0, 1)

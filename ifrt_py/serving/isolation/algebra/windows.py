@@ -50,6 +50,7 @@ def slide(kind: str, value: Value, windows: dict[int, Window]) -> Symbolic:
         if axis in value.folded:
             hashes = hashes * terms.hashed((window, value.shape[axis]))
         else:
+            run.current().note_picking(value, axis)
             run.current().has_crossed = True
             run.current().has_stride |= window.stride > 1
             hashes = _window_sums(hashes, axis, window, ordered=kind == "weighted")
@@ -61,10 +62,22 @@ def slide(kind: str, value: Value, windows: dict[int, Window]) -> Symbolic:
 def _window_sums(hashes: Terms, axis: int, window: Window, *, ordered: bool) -> Terms:
     lines = np.moveaxis(hashes, axis, 0)
     starts = np.arange(window.count(len(lines))) * window.stride - window.low
-    if not ordered and window.dilation == window.spread == 1:  # as in a cumulative sum
-        sums = np.concatenate([np.zeros_like(lines[:1]), lines.cumsum(0)])
+    if window.dilation == window.spread == 1:
+        # Each tap weighs `base` times the one before, so one cumulative sum gives all windows.
+        base = int(terms.hashed(("tap", axis))) if ordered else 1
+        weights, back = (
+            np.power(np.uint64(factor), places.astype(np.uint64)).reshape(
+                -1, *[1] * (lines.ndim - 1)
+            )
+            for factor, places in (
+                (base, np.arange(len(lines))),
+                (pow(base, -1, 2**64), starts + window.low),
+            )
+        )
+        back = back * np.uint64(pow(base, window.low, 2**64))
+        sums = np.concatenate([np.zeros_like(lines[:1]), (lines * weights).cumsum(0)])
         ends = (np.clip(starts + offset, 0, len(lines)) for offset in (window.size, 0))
-        return np.asarray(np.moveaxis(sums[next(ends)] - sums[next(ends)], 0, axis))
+        return np.asarray(np.moveaxis((sums[next(ends)] - sums[next(ends)]) * back, 0, axis))
     total = np.zeros((len(starts), *lines.shape[1:]), np.uint64)
     for tap in range(window.size):
         places, between = np.divmod(starts + tap * window.dilation, window.spread)

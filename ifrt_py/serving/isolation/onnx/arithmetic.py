@@ -3,9 +3,10 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from ifrt_py.program.onnx.model import dtype_of
@@ -248,7 +249,7 @@ def _gemm(call: Call, left: Value, right: Value, bias: Value | None = None) -> V
     return apply(call.label, product) if call.get("activation") else product
 
 
-def _scaled_product(right: int, dtype: DType) -> Rule:
+def _scaled_product(right: int, dtype: DType) -> Callable[..., Value]:
     """For a product of integers, whose inputs but the first and `right` are scales and offsets."""
 
     def rule(call: Call, *inputs: Any) -> Value:
@@ -259,6 +260,18 @@ def _scaled_product(right: int, dtype: DType) -> Rule:
         return apply(call.kind, matmul(first, second), whole)
 
     return rule
+
+
+def _quantized_gemm(call: Call, *inputs: Any) -> Value:
+    left, right = (
+        _swapped(inputs[0], call.get("transA", 0)),
+        _swapped(inputs[3], call.get("transB", 0)),
+    )
+    return _scaled_product(3, _FLOAT)(call, left, *inputs[1:3], right, *inputs[4:])
+
+
+def _requantized(value: Value, *scaling: Value | None) -> Value:
+    return apply("requantized", value, *present(*scaling), dtype=value.dtype)
 
 
 def _einsum(call: Call, *operands: Value) -> Value:
@@ -320,5 +333,13 @@ RULES: dict[str, Rule] = {
     "Relu": _relu,
     "TopK": _top_k,
     "Where": lambda call, *operands: apply("select", *operands),
+    "com.microsoft.QGemm": _quantized_gemm,
+    "com.microsoft.QLinearConcat": lambda call, scale, zero, *parts: movement.concatenate(
+        [_requantized(*parts[n : n + 3], scale, zero) for n in range(0, len(parts), 3)],
+        call.axis(parts[0], 0),
+    ),
+    "com.microsoft.QLinearSoftmax": lambda call, value, *scaling: _softmax(
+        attrs.evolve(call, opset=call.get("opset")), _requantized(value, *scaling)
+    ),
     "com.microsoft.MatMulIntegerToFloat": _scaled_product(1, _FLOAT),
 }

@@ -13,12 +13,12 @@ from ifrt_py.program.onnx.graph import Graph, Model, Node, Reference
 from ifrt_py.serving.isolation import run, values
 from ifrt_py.serving.isolation.algebra import control, movement, reductions
 from ifrt_py.serving.isolation.algebra.elementwise import apply
-from ifrt_py.serving.isolation.onnx import arithmetic, layers, shaping
+from ifrt_py.serving.isolation.onnx import arithmetic, attention, layers, shaping
 from ifrt_py.serving.isolation.onnx.call import Call, present, weight
 from ifrt_py.serving.isolation.run import MisfitError, UndecidedError
 from ifrt_py.serving.isolation.values import Symbolic, Value
 
-_RULES = {**arithmetic.RULES, **shaping.RULES, **layers.RULES}
+_RULES = {**arithmetic.RULES, **shaping.RULES, **layers.RULES, **attention.RULES}
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
@@ -45,6 +45,7 @@ class OnnxInterpreter:
         except (ValueError, IndexError) as error:
             raise UndecidedError(f"its graph cannot be read ({error})") from error
         self._weights = functools.cache(lambda graph: {w.name: weight(w) for w in graph.weights})
+        self._spent = functools.cache(_spent)
         self._constants: dict[Node, list[Value]] = {}
 
     def __call__(self, inputs: Sequence[Value]) -> list[Value]:
@@ -59,7 +60,7 @@ class OnnxInterpreter:
     def _graph(self, graph: Graph, outer: _Scope, given: Mapping[str, Any]) -> list[Value]:
         known: dict[str, Any] = {**outer.values, **self._weights(graph), **given, "": None}
         scope, log = attrs.evolve(outer, values=known), run.current().log
-        for node in graph.nodes:
+        for node, spent in zip(graph.nodes, self._spent(graph), strict=True):
             try:
                 results = self._constants.get(node) or self._node(node, graph, scope)
             except UndecidedError as error:
@@ -68,6 +69,8 @@ class OnnxInterpreter:
                 problem = f"{_described(node)} could not be followed ({error})"
                 raise _NamedError(MisfitError(problem)) from None
             known.update(zip(node.outputs, results, strict=False))
+            for name in spent:
+                del known[name]
             known[""] = None
             if log is not None:
                 log.append((_described(node), results))
@@ -92,6 +95,8 @@ class OnnxInterpreter:
         if (rule := _RULES.get(node.kind)) is not None:
             results = rule(call, *inputs)
             results = results if isinstance(results, list) else [results]
+            if node.kind == "Reshape" and shaping.is_regrouped(inputs[0], results[0]):
+                run.current().regrouped = _described(node)
             if node.kind == "Constant" and not scope.attributes:
                 self._constants[node] = results
             return results
@@ -109,7 +114,14 @@ class OnnxInterpreter:
             return _loop(call, turn, *inputs) if node.kind == "Loop" else _scan(call, turn, inputs)
         if node.kind in _SIZED_BY_DATA:
             raise UndecidedError("gives a shape that depends on the data")
+        if "DynamicQuantize" in node.kind:
+            raise UndecidedError("takes one scale for all rows")
         return _opaque(node, graph, scope, present(*inputs))
+
+
+def _spent(graph: Graph) -> list[set[str]]:
+    uses = [(node.inputs, node.kind in ("If", "Loop", "Scan")) for node in graph.nodes]
+    return run.spent_after(uses, graph.outputs)
 
 
 def _loop(call: Call, turn: control.Body, most: Any, goes_on: Any, *carried: Value) -> list[Value]:

@@ -1,4 +1,4 @@
-"""ONNX's ops that are whole layers: convolutions, norms, recurrences, attention, classic models."""
+"""ONNX's ops that are whole layers: convolutions, norms, recurrences, classic models."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from ifrt_py.serving.isolation import run, values
 from ifrt_py.serving.isolation.algebra import movement, reductions
 from ifrt_py.serving.isolation.algebra.elementwise import apply
 from ifrt_py.serving.isolation.algebra.windows import Window, convolve, running_sum, slide
-from ifrt_py.serving.isolation.onnx import arithmetic, shaping
-from ifrt_py.serving.isolation.onnx.call import Call, Rule, present
+from ifrt_py.serving.isolation.onnx import shaping
+from ifrt_py.serving.isolation.onnx.call import Call, Rule, integers, present
 from ifrt_py.serving.isolation.values import Value
 
 _BOOL, _FLOAT, _INT = map(np.dtype, (bool, np.float32, np.int64))
@@ -158,43 +158,12 @@ def _recurrence(call: Call, value: Value, *inputs: Value | None) -> list[Value]:
     return [every, last, apply("cell", last)]
 
 
-def _attention(call: Call, query: Value, key: Value, value: Value, *more: Any) -> Value:
-    """ONNX's own, without a cache. Heads are folded into the features."""
-    if call.outputs > 1 or present(*more[1:]):
-        raise run.UndecidedError("has a cache")
-    shape = (*query.shape[:-1], value.shape[-1])
-    if len(shape) == 3:
-        shape = (*shape[:2], shape[2] * call.get("q_num_heads") // call.get("kv_num_heads"))
-        query, key, value = (
-            movement.reshape(x, (x.shape[0], 1, *x.shape[1:])) for x in (query, key, value)
-        )
-    query, key, value = (reductions.mingle("heads", x, [1, 3]) for x in (query, key, value))
-    scores = apply(call.label, query, movement.transpose(key, (0, 1, 3, 2)))
-    hidden = values.filled((), -np.inf, scores.dtype)
-    masks = present(*more[:1])
-    if call.get("is_causal"):
-        masks.append(values.constant(np.tri(*scores.shape[2:], dtype=bool)))
-    for mask in masks:
-        scores = (
-            apply("select", mask, scores, hidden)
-            if mask.dtype == bool
-            else apply("add", mask, scores)
-        )
-    mixed = arithmetic.matmul(arithmetic.softmax(scores, [3]), value)
-    mixed = reductions.mingle("heads", mixed, [1])
-    if len(shape) == 3:
-        mixed = movement.placed(movement.reshape(mixed, (*shape[:2], 1)), (*shape[:2], 1), range(3))
-    return reductions.spread(mixed, shape)
-
-
-def _rotary(call: Call, value: Value, cos: Value, sin: Value, places: Value | None = None) -> Value:
-    angles = apply("angles", cos, sin)
-    angles = angles if places is None else shaping.take_along(angles, places, 0)
-    angles, rank = reductions.mingle("angles", angles, [2]), len(value.shape)
-    if rank == 4:  # with heads after the rows
-        angles = movement.placed(angles, (angles.shape[0], 1, *angles.shape[1:]), (0, 2, 3))
-    turned = apply(call.label, angles, reductions.mingle("pairs", value, [rank - 1]))
-    return reductions.spread(turned, value.shape)
+def _frames(call: Call, signal: Value, step: Value, window: Any, size: Any = None) -> Any:
+    length = window.shape[0] if size is None else integers(size)[0]
+    count = (signal.shape[1] - length) // integers(step)[0] + 1
+    if count < 1:
+        raise ValueError(f"{signal.shape} is shorter than a frame")
+    return [((count, length // 2 + 1 if call.get("onesided", 1) else length, 2), signal.dtype)]
 
 
 def _for_each_row(shapes: Callable[..., Sequence[tuple[Sequence[int], Any]]]) -> Rule:
@@ -267,7 +236,6 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(_ml("CategoryMapper", "LabelEncoder", "OneHotEncoder"), _encoded),
     **dict.fromkeys(_ml("Imputer", "Scaler"), _by_feature),
-    "Attention": _attention,
     "BatchNormalization": _batch_norm,
     "ConvInteger": _quantized_convolution(1),
     "GridSample": _for_each_row(lambda call, x, grid: [((x.shape[1], *grid.shape[1:-1]), x.dtype)]),
@@ -277,7 +245,10 @@ RULES: dict[str, Rule] = {
         x,
         apply(call.label, reductions.reduce("add", apply("abs", x), [call.axis(x, -1)])),
     ),
-    "RotaryEmbedding": _rotary,
+    "STFT": _for_each_row(_frames),
+    "ai.onnx.ml.FeatureVectorizer": _for_each_row(
+        lambda call, *inputs: [([sum(call.get("inputdimensions"))], _FLOAT)]
+    ),
     "QLinearConv": _quantized_convolution(3),
     "ai.onnx.ml.ArrayFeatureExtractor": lambda call, x, index: shaping.take_along(
         movement.with_rank(x, max(len(x.shape), 2)),
@@ -289,16 +260,5 @@ RULES: dict[str, Rule] = {
     "com.microsoft.MatMulNBits": _on_last_axis(lambda call, *inputs: call.get("N")),
     "com.microsoft.QLinearGlobalAveragePool": _for_each_row(
         lambda call, x, *scaling: [((x.shape[1], *[1] * (len(x.shape) - 2)), x.dtype)]
-    ),
-    "com.microsoft.Attention": _for_each_row(
-        lambda call, x, weights, *more: [
-            ((x.shape[1], call.get("qkv_hidden_sizes", [weights.shape[1] // 3])[-1]), x.dtype)
-        ]
-    ),
-    "com.microsoft.EmbedLayerNormalization": _for_each_row(
-        lambda call, ids, kinds, table, *more: [
-            ((ids.shape[1], table.shape[1]), table.dtype),
-            ((), np.int32),
-        ]
     ),
 }

@@ -67,6 +67,23 @@ def _reshape(call: Call, value: Value, given: Value | None = None) -> Value:
     return movement.reshape(value, shape)
 
 
+def is_regrouped(before: Value, after: Value) -> bool:
+    """Whether a reshape did more to a spelled axis than to split it or to join it with others."""
+    groups = movement.regrouped(before.shape, after.shape) if 0 not in before.shape else ()
+    return any(len(old) > 1 < len(new) and set(old) & {*before.spelled} for old, new in groups)
+
+
+def _split_to_sequence(call: Call, value: Value, given: Value | None = None) -> Value:
+    """A sequence of equal shapes is held as their stack."""
+    axis, size = call.axis(value, 0), 1 if given is None else integers(given)[0]
+    if value.shape[axis] % size or (given is not None and set(integers(given)) != {size}):
+        raise run.UndecidedError("gives parts of different sizes")
+    if given is None and not call.get("keepdims", 1):
+        return stack(unstack(value, axis), 0)
+    starts = range(0, value.shape[axis], size)
+    return stack([movement.sliced(value, axis, slice(n, n + size)) for n in starts], 0)
+
+
 def _flatten(call: Call, value: Value) -> Value:
     axis = call.get("axis", 1)
     return movement.reshape(value, (math.prod(value.shape[:axis]), math.prod(value.shape[axis:])))
@@ -84,8 +101,10 @@ def _slice(call: Call, value: Value, *given: Value | None) -> Value:
     starts, ends, axes, steps = itertools.starmap(call.listed, itertools.zip_longest(names, given))
     for index, (start, end) in enumerate(zip(starts or (), ends or (), strict=True)):
         axis = range(len(value.shape))[axes[index] if axes else index]
-        if any(value.shape[axis] < abs(bound) < _TO_THE_END for bound in (start, end)):
-            run.current().has_threshold |= not isinstance(value, Constant)
+        beyond = [abs(n) for n in (start, end) if value.shape[axis] < abs(n) < _TO_THE_END]
+        if beyond and not isinstance(value, Constant):
+            run.current().has_threshold = True
+            run.current().steps.add(run.Step(tuple(beyond), is_monotone=True))
         value = movement.sliced(value, axis, slice(start, end, steps[index] if steps else 1))
     return value
 
@@ -238,12 +257,14 @@ RULES: dict[str, Rule] = {
     "Range": _range,
     "Reshape": _reshape,
     "ScatterND": _scatter_points,
+    "SequenceAt": lambda call, parts, index: unstack(parts, 0)[integers(index)[0]],
     "Shape": lambda call, value: values.constant(
         np.array(value.shape[call.get("start", 0) : call.get("end")], np.int64)
     ),
     "Size": lambda call, value: values.constant(np.int64(math.prod(value.shape))),
     "Slice": _slice,
     "Split": _split,
+    "SplitToSequence": _split_to_sequence,
     "Squeeze": _squeeze,
     "Tile": _tile,
     "Transpose": lambda call, value: movement.transpose(

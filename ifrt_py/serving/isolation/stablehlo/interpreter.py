@@ -32,7 +32,7 @@ class StableHloInterpreter:
     ) -> list[Value]:
         """`place` is that of the call, for the ops of JAX's own functions, which have none."""
         values, log = outer | dict(zip(block.arguments, arguments, strict=True)), run.current().log
-        for op in block.ops:
+        for op, spent in zip(block.ops, block.spent, strict=True):
             operands = [values[number] for number in op.operands]
             if (rule := rules.RULES.get(op.name)) is not None:
                 results = rule(op, *operands)
@@ -42,6 +42,8 @@ class StableHloInterpreter:
             values.update(zip(op.results, results, strict=True))
             if log is not None and op.name not in ("call", "case", "if"):
                 log.append((_described(op, place), results))
+            for number in spent:
+                values.pop(number, None)
         return [values[number] for number in block.results]
 
     def _other(
@@ -60,7 +62,10 @@ class StableHloInterpreter:
                 body = op.regions[1]
                 pairs = enumerate(zip(body.arguments, body.results, strict=True))
                 changing = [index for index, (before, after) in pairs if before != after]
-                return control.loop(lambda s: blocks[0](s)[0], blocks[1], operands, changing)
+                try:
+                    return control.loop(lambda s: blocks[0](s)[0], blocks[1], operands, changing)
+                except run.UndecidedError as error:
+                    raise run.UndecidedError(f"{_described(op, place)} {error}") from None
             case "custom_call":
                 return _custom_call(op, operands, place)
             case "manual_computation":
@@ -84,6 +89,9 @@ def _custom_call(op: Op, operands: list[Value], place: str) -> list[Value]:
         return [elementwise.apply(target.removeprefix("mhlo."), *operands)]
     if target.endswith(("threefry2x32_ffi", "gamma_ffi")):
         return rules.mixing(target, op, operands, range(len(op.types[0].shape)))
+    if target.endswith("trsm_ffi"):
+        is_left = op["mhlo.backend_config"]["side"].value == ord("L")
+        return rules.triangular_solve(op, *operands[:2], is_left=is_left)
     if re.match(r"lapack_|blas_|(cu|hip)(solver|blas|hybrid)_", target):  # on the last two axes
         return rules.mixing(target, op, operands, range(max(len(o.shape) for o in operands) - 2))
     return _opaque(op, operands, place)

@@ -1,6 +1,7 @@
 """An MLIR module as plain objects, which are quick to go through again and again."""
 
 import functools
+import json
 import re
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from ifrt_py.program import stablehlo
-from ifrt_py.serving.isolation.run import UndecidedError
+from ifrt_py.serving.isolation.run import UndecidedError, spent_after
 from ifrt_py.serving.isolation.values import DType, Shape, Value, constant, filled, is_real, unknown
+
+_SEE_OUTSIDE = (".case", ".if", ".while")
 
 
 class Type(NamedTuple):
@@ -71,6 +74,10 @@ class Op:
         text = re.sub(
             r"(?s)^.*?constant | : tensor<.*", "", self.mlir.get_asm(use_local_scope=True)
         )
+        if dtype.name == "bfloat16" and text.startswith('dense<"0x'):
+            return constant(np.frombuffer(bytes.fromhex(text[9:-2]), dtype).reshape(shape))
+        if dtype.name == "bfloat16" and text.startswith("dense<[") and "x" not in text:
+            return constant(np.array(json.loads(text[6:-1])).astype(dtype))
         return unknown(text, shape, dtype)
 
     @functools.cached_property
@@ -94,6 +101,8 @@ class Block:
         self.arguments = module.numbers(mlir.arguments)
         *self.ops, ending = (Op(view.operation, module) for view in mlir.operations)
         self.results = ending.operands
+        uses = [(op.operands, op.mlir.name.endswith(_SEE_OUTSIDE)) for op in self.ops]
+        self.spent = spent_after(uses, self.results)
 
 
 class Module:

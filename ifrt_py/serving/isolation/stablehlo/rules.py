@@ -193,6 +193,19 @@ def _along(axes: Callable[[Op, int], Collection[int]]) -> Callable[..., list[Val
     return rule
 
 
+def triangular_solve(op: Op, matrix: Value, given: Value, *, is_left: bool) -> list[Value]:
+    """Each column of `given` is solved by itself, or on the right each row."""
+    rank = len(given.shape)
+    whole = reductions.mingle(op.name, matrix, [rank - 2, rank - 1])
+    return mixing(op.label, op, [whole, given], [*range(rank - 2), rank - (1 if is_left else 2)])
+
+
+def _select_and_scatter(op: Op, *operands: Value) -> list[Value]:
+    """The gradient of a pooling."""
+    windows = _windows(op, op.integers("window_dimensions"), "", "")
+    return mixing(op.label, op, operands, [a for a, own in enumerate(windows) if own == Window(1)])
+
+
 def _dynamic_slice(op: Op, value: Value, *starts: Value) -> Value:
     sizes = op.types[0].shape
     return indexing.gather(value, dict(enumerate(starts)), (), sizes)
@@ -254,13 +267,13 @@ RULES: dict[str, Callable[..., Value | list[Value]]] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(("reduce_precision", "uniform_dequantize", "uniform_quantize"), _labelled),
     **dict.fromkeys(("optimization_barrier", "reshard", "sharding_constraint"), _same),
-    **dict.fromkeys(("cholesky", "triangular_solve"), _along(lambda op, rank: (-1, -2))),
     **dict.fromkeys(("dot", "dot_general"), _dot),
     "bitcast_convert": _bitcast,
     "broadcast": lambda op, value: movement.broadcast(value, op.types[0].shape),
     "broadcast_in_dim": lambda op, value: movement.placed(
         value, op.types[0].shape, op.integers("broadcast_dimensions")
     ),
+    "cholesky": _along(lambda op, rank: (-1, -2)),
     "clamp": lambda op, low, value, high: apply("minimum", apply("maximum", low, value), high),
     "compare": _compare,
     "concatenate": lambda op, *parts: movement.concatenate(parts, op["dimension"].value),
@@ -279,8 +292,10 @@ RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "reshape": lambda op, value: movement.reshape(value, op.types[0].shape),
     "reverse": _reverse,
     "scatter": _scatter,
+    "select_and_scatter": _select_and_scatter,
     "slice": _slice,
     "sort": _along(lambda op, rank: [op["dimension"].value if "dimension" in op else -1]),
     "top_k": top_k,
     "transpose": lambda op, value: movement.transpose(value, op.integers("permutation")),
+    "triangular_solve": lambda op, *two: triangular_solve(op, *two, is_left=op["left_side"].value),
 }
