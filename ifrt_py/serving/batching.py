@@ -215,4 +215,8 @@ def gather(
     room = min(layout.round_up(dimension, rows), limit)
     for job in smaller:
         add(job, room)
-    return members, rows >= limit
+    is_full = rows >= limit
+    while len(members) > 1 and not model.takes([job.item for job in members]):
+        members.pop()
+        is_full = True
+    return members, is_full

@@ -197,6 +197,13 @@ class OpenCompiler:
         self.sizes, self.inputs = listed, self._layout.inputs
         self.buckets = list(itertools.product(*listed.values()))
         self.compiled = dict.fromkeys(self.buckets, self._executable)
+        for own in (dict(zip(listed, bucket, strict=True)) for bucket in self.buckets):
+            shapes = [[own.get(size, size) for size in spec.shape] for spec in program.inputs]
+            for unmet in (each for each in program.conditions if not each.holds(shapes)):
+                raise InvalidArgumentError(
+                    f"{program.name} was exported only for {unmet}, which the bucket {own} is not; "
+                    "leave that size out"
+                )
 
     def layout(self, moved: Collection[tuple[int, int]]) -> Layout:
         axes = [

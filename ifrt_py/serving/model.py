@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_py.core import arguments, python_values
+from ifrt_py.core import arguments, conditions, python_values
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.executable import LoadedExecutable
@@ -14,7 +14,7 @@ from ifrt_py.serving import open_program
 from ifrt_py.serving.isolation.proof import Proof
 from ifrt_py.serving.isolation.subject import Subject
 from ifrt_py.serving.layout import Bucket, Item, Layout, Sizes
-from ifrt_py.serving.padded import Padded
+from ifrt_py.serving.padded import Padded, shape_at
 
 # NumPy arguments of types that have passed before need no second look.
 MAX_KNOWN_TYPES = 4096
@@ -89,6 +89,17 @@ class Model:
     def is_ready(self, bucket: Bucket) -> bool:
         """Whether `executable` would compile nothing."""
         return self.make is None or bucket in self.ready
+
+    def takes(self, items: Sequence[Item]) -> bool:
+        """Whether their batch meets what the program needs of its sizes."""
+        program = self.sample.program
+        if not program.conditions:
+            return True
+        sizes = dict(zip(self.layout.sizes, self.layout.bucket_of(items), strict=True))
+        given = zip(self.layout.inputs, items[0].args, strict=True)
+        shapes = [array.shape for array in self.sample.bound_arrays]
+        shapes += [shape_at(declared, sizes) if declared else arg.shape for declared, arg in given]
+        return conditions.violation(program.conditions, shapes) is None
 
     def admit(self, args: Sequence[Any] | Mapping[str, Any]) -> Item:
         """Checks a request and copies its host data, without waiting for any device."""

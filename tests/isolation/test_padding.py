@@ -301,10 +301,10 @@ def test_a_mask_that_multiplies_does_not_hide_nan(client):
 
 def test_a_request_that_makes_its_padding_overflow_fails_and_its_own_nan_passes(client):
     def fn(x, m):
-        odds = jnp.exp(x[..., 0] - jnp.where(m, x[..., 0], -jnp.inf).max()) * m.astype("f4")
+        odds = jnp.exp(x[..., 0] - jnp.where(m, x[..., 0], -jnp.inf).max()) * m
         return odds.sum(1)
 
-    served, mask = buckets(client, fn, X, MASK), np.ones((2, 3), bool)
+    served, mask = buckets(client, fn, X, Padded(MASK.shape, "f4")), np.ones((2, 3), "f4")
     assert_as_alone(served, fn, floats(2, 3) * np.nan, mask)
     with pytest.raises(ifrt.ExecutionError, match=r"where\(mask, x, 0\)"):
         served(floats(2, 3) - 120, mask)

@@ -174,7 +174,8 @@ def test_an_onnx_model_that_mixes_rows_gives_each_request_its_own_answer(onnx, o
 )
 def test_an_onnx_model_may_mix_rows_only_at_some_lengths(onnx, op, graph):
     model = program(f"""f (float[b,n] x) => (float[b,n] y) <int64[1] far = {{600}},
-        int64[1] end = {{{2**62}}}, int64[1] one = {{1}}, int64[2] eights = {{-1, 8}}> {{ {graph} }}""")
+        int64[1] end = {{{2**62}}}, int64[1] one = {{1}}, int64[2] eights = {{-1, 8}}>
+        {{ {graph} }}""")
     with pytest.warns(RuntimeWarning, match=f"runs alone, as the {op}"):
         batching(onnx.compile(model)).close()
 

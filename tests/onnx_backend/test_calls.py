@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ifrt_profiling
 import ifrt_py as ifrt
 from ifrt_onnxruntime import c_api, executable
 from ifrt_py import serving, testing
@@ -382,8 +383,13 @@ def test_conditions_on_sizes_hold_on_every_path(client, tmp_path):
                 with pytest.raises(ifrt.InvalidArgumentError, match=cause):
                     call(rows(count))
         # Together these would break both conditions.
-        tickets = [queue.submit([rows(1) * n, rows(1)]) for n in range(40)]
-        assert [int(np.asarray(t.result()[0])[0, 0]) for t in tickets] == list(range(1, 41))
+        with ifrt_profiling.Ledger(client) as ledger:
+            with queue._scheduler._lock:
+                tickets = [queue.submit([rows(1) * n, rows(1)]) for n in range(39)]
+            assert [int(np.asarray(t.result()[0])[0, 0]) for t in tickets] == list(range(1, 40))
+        assert sorted(record.batch_size for record in ledger.records()) == [1, 2, 2, *[4] * 36]
+    with pytest.raises(ifrt.InvalidArgumentError, match="only for batch != 3, which the bucket"):
+        serving.Buckets(client, loaded, sizes={"batch": (3, 4)})
     with pytest.raises(ifrt.InvalidArgumentError, match="only for batch <= 4"):
         ifrt.Program.from_onnx(loaded.bytecode, dims={"batch": 5})
 

@@ -97,7 +97,16 @@ def test_a_damaged_model_gives_only_our_errors(changes):
     except ifrt.Error as error:
         assert "ONNX model" in str(error)
     else:
-        assert made.bytecode == data
+        assert made.bytecode == data or gained_only_types(made.bytecode, data)
+
+
+def gained_only_types(opened, given):
+    """Whether the two models differ only at outputs which had no dtype."""
+    opened, given = (onnx.load_from_string(bytes(data)) for data in (opened, given))
+    for new, old in zip(opened.graph.output, given.graph.output, strict=True):
+        if not old.type.tensor_type.elem_type:
+            old.type.CopyFrom(new.type)
+    return opened == given
 
 
 @pytest.mark.parametrize(

@@ -78,10 +78,12 @@ class Constant:
     @property
     def spelled(self) -> list[int]:
         """If it may be indices or a mask, the axes along which its single elements matter."""
-        if self.dtype.char not in "?ilIL":
-            return []
-        wide = WIDE.get()
-        return [axis for axis, size in enumerate(self.data.shape) if size > 1 and size not in wide]
+        data, wide = self.data, WIDE.get()
+        axes = [axis for axis, size in enumerate(data.shape) if size > 1 and size not in wide]
+        if self.dtype.char in "?ilIL":
+            return axes
+        is_grid = self.name is None and len(axes) > 1 and self.dtype.kind in "fV"
+        return axes if is_grid and _has_two_values(data) else []
 
 
 Value: TypeAlias = Symbolic | Constant
@@ -146,6 +148,11 @@ def known(value: Value) -> HostArray | None:
 def is_real(dtype: DType) -> bool:
     """Whether its elements can be numbers of `terms`. The narrow floats' kind is "V"."""
     return dtype.kind in "biufV"
+
+
+def _has_two_values(data: HostArray) -> bool:
+    """As a mask of floats has. The first few tell for most weights."""
+    return len(set(data.flat[:8])) <= 2 and len(np.unique(data)) == 2
 
 
 def _as_terms(value: Constant, kept: tuple[int, ...]) -> Symbolic:
