@@ -1,6 +1,6 @@
 """Reads and writes the fields of a serialized protocol buffer, with no classes for it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 _NUMBER, _BYTES = 0, 2
@@ -18,17 +18,30 @@ class Field(NamedTuple):
 class Message:
     """A message, whose fields are views of its bytes. Damaged ones raise `ValueError`."""
 
+    __slots__ = ("_data", "_values")
+
     def __init__(self, data: bytes | memoryview) -> None:
+        self._data = memoryview(data)
+        self._values: dict[int, list[Any]] = {}
         try:
-            self.fields = list(_fields(memoryview(data)))
+            for number, value, _, _ in _fields(self._data):
+                self._values.setdefault(number, []).append(value)
         except IndexError:
             raise ValueError("it is cut short") from None
 
-    def all(self, number: int) -> list[Any]:
-        return [field.value for field in self.fields if field.number == number]
+    @property
+    def fields(self) -> list[Field]:
+        """All of them, in order."""
+        data = self._data
+        return [
+            Field(number, value, data[start:end]) for number, value, start, end in _fields(data)
+        ]
+
+    def all(self, number: int) -> Sequence[Any]:
+        return self._values.get(number, ())
 
     def one(self, number: int, default: Any = 0) -> Any:
-        return [default, *self.all(number)][-1]
+        return self._values[number][-1] if number in self._values else default
 
     def child(self, number: int) -> "Message":
         return Message(self.one(number, b""))
@@ -37,7 +50,7 @@ class Message:
         return list(map(Message, self.all(number)))
 
     def text(self, number: int) -> str:
-        return bytes(memoryview(self.one(number, b""))).decode(errors="replace")
+        return str(self.one(number, b""), errors="replace")
 
     def numbers(self, number: int) -> list[int]:
         """A repeated field of integers, packed or not."""
@@ -72,7 +85,8 @@ def packed(numbers: Iterable[int]) -> bytes:
     return bytes(data)
 
 
-def _fields(data: memoryview) -> Iterator[Field]:
+def _fields(data: memoryview) -> Iterator[tuple[int, Any, int, int]]:
+    """The number, value, start and end of each."""
     end = 0
     while end < len(data):
         tag, position = _read_number(data, start := end)
@@ -87,7 +101,7 @@ def _fields(data: memoryview) -> Iterator[Field]:
             raise IndexError
         if tag >> 3 == 0 or tag & 7 not in (_NUMBER, _BYTES, *_FIXED_SIZES):
             raise ValueError("it is damaged")
-        yield Field(tag >> 3, value, data[start:end])
+        yield tag >> 3, value, start, end
 
 
 def _read_number(data: memoryview, position: int) -> tuple[int, int]:
