@@ -16,6 +16,7 @@ from ifrt_py.compilation.compiler import Built
 from ifrt_py.core import outcomes
 from ifrt_py.core.ambient import REQUEST, with_ambient
 from ifrt_py.core.array import Array, ArraySpec
+from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.custom_options import CustomOptions, common_options
 from ifrt_py.core.device import Device
 from ifrt_py.core.errors import FailedPreconditionError, InvalidArgumentError
@@ -348,9 +349,14 @@ def can_cancel(exe: LoadedExecutable) -> bool:
     return exe._shared.info.cancellable
 
 
-def remembered(exe: LoadedExecutable, key: Callable[[], str], answer: Callable[[], Any]) -> Any:
-    """`answer`'s result, through the cache that `exe` was compiled with, if any."""
-    folder = exe._shared.compilation.options.cache
+def compile_options(exe: LoadedExecutable) -> CompileOptions:
+    """Those that it was compiled with."""
+    return exe._shared.compilation.options
+
+
+def remembered(options: object, key: Callable[[], str], answer: Callable[[], Any]) -> Any:
+    """`answer`'s result, through the cache of these `CompileOptions`, if there is one."""
+    folder = options.cache if isinstance(options, CompileOptions) else None
     return answer() if folder is None else cache.remembered(folder, key(), answer)
 
 

@@ -58,7 +58,7 @@ def test_serving_takes_only_public_names_and_shared_helpers():
         *("can_cancel", "dimensions", "leading_pytrees", "python_values"),
         # What the isolation checks read programs with, and keep their verdicts in
         *("Graph", "Model", "Node", "Reference", "Tensor", "describe", "dtype_of", "stablehlo"),
-        "remembered",
+        *("compile_options", "conditions", "remembered"),
         # What it tells observers
         *("HeldRequest", "as_one_request", "note_compile", "outcomes", "record_refusal", "warm_up"),
     }

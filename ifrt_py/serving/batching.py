@@ -11,7 +11,7 @@ import numpy as np
 from ifrt_py.core import checks, custom_calls
 from ifrt_py.core.custom_options import PROFILING_KEY
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.executable import LoadedExecutable
+from ifrt_py.executable import LoadedExecutable, compile_options
 from ifrt_py.serving import open_program
 from ifrt_py.serving.isolation.rows import Rows
 from ifrt_py.serving.isolation.subject import Sizes, Subject, small_sizes
@@ -101,7 +101,7 @@ def batched(model: Model, batching: Batching) -> Model:
     ):
         for index, (spec, own) in enumerate(zip(specs, axes, strict=True)):
             if own.count(rows) not in allowed and layout.sizes:
-                naming = open_program.naming(sample, rows) if layout.declared else None
+                naming = open_program.naming(sample.program, rows) if layout.declared else None
                 raise InvalidArgumentError(
                     f"{sample.name} cannot be batched: {role} {index} ({spec.path or spec}) "
                     f"should have one {rows} axis, as each request has its own part; "
@@ -136,7 +136,8 @@ def why_alone(model: Model, batching: Batching) -> str | None:
 
     if model.subject is None:
         inputs = [*[None] * len(weights), *layout.inputs]
-        subject = Subject(sample, lambda _: sample.program, execute, inputs)
+        program = sample.program
+        subject = Subject(program, lambda _: program, execute, inputs, compile_options(sample))
     else:
         subject = attrs.evolve(model.subject, execute=execute)
     counts = padded.get(rows) or [batching.max_size or OPEN_MAX_SIZE]

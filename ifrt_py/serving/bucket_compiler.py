@@ -190,20 +190,19 @@ class OpenCompiler:
     ) -> None:
         if not isinstance(sizes, Mapping) or not sizes:
             raise InvalidArgumentError(f"sizes should list the sizes of dimensions, got {sizes!r}")
-        listed = _listed_sizes(sizes)
-        self.client, self._executable = client, client.compile(program, options)
-        leaves = self._executable.flatten(*examples) if examples else ()
-        self._layout = open_program.layout_of(self._executable, listed, leaves)
-        self.sizes, self.inputs = listed, self._layout.inputs
-        self.buckets = list(itertools.product(*listed.values()))
-        self.compiled = dict.fromkeys(self.buckets, self._executable)
-        for own in (dict(zip(listed, bucket, strict=True)) for bucket in self.buckets):
-            shapes = [[own.get(size, size) for size in spec.shape] for spec in program.inputs]
-            for unmet in (each for each in program.conditions if not each.holds(shapes)):
-                raise InvalidArgumentError(
-                    f"{program.name} was exported only for {unmet}, which the bucket {own} is not; "
-                    "leave that size out"
-                )
+        self.client, self._program, self.sizes = client, program, _listed_sizes(sizes)
+        self.compiled = self.buckets = list(itertools.product(*self.sizes.values()))
+        for bucket in self.buckets:
+            _check_conditions(program, dict(zip(self.sizes, bucket, strict=True)))
+        # On another thread, so that the padding is checked meanwhile.
+        pool = ThreadPoolExecutor(1, "ifrt-compile")
+        self._compiling = pool.submit(
+            contextvars.copy_context().run, client.compile, program, options
+        )
+        pool.shutdown(wait=False)
+        leaves = self.compile(()).flatten(*examples) if examples else ()
+        self._layout = open_program.layout_of(program, program.inputs, self.sizes, leaves)
+        self.inputs = self._layout.inputs
 
     def layout(self, moved: Collection[tuple[int, int]]) -> Layout:
         axes = [
@@ -213,15 +212,26 @@ class OpenCompiler:
         return attrs.evolve(self._layout, outputs=axes)
 
     def compile_all(self, progress: Progress) -> None:
+        self._compiling.result()
         progress(len(self.buckets), len(self.buckets))
 
     def compile(self, bucket: Bucket) -> LoadedExecutable:
-        return self._executable
+        return self._compiling.result()
 
     executable = compile
 
     def program(self, sizes: Bucket) -> Program:
-        return self._executable.program
+        return self._program
+
+
+def _check_conditions(program: Program, bucket: Mapping[Any, int]) -> None:
+    shapes = [[bucket.get(size, size) for size in spec.shape] for spec in program.inputs]
+    for condition in program.conditions:
+        if not condition.holds(shapes):
+            raise InvalidArgumentError(
+                f"{program.name} was exported only for {condition}, which the bucket {bucket} is "
+                "not; leave that size out"
+            )
 
 
 def _without_data(leaf: Any) -> Any:

@@ -71,10 +71,13 @@ class Buckets:
         else:
             self._compiler = OpenCompiler(client, fn, examples, sizes, options)
         compiler = self._compiler
-        self._subject = _subject_of(compiler)
+        self._subject = _subject_of(compiler, options)
         is_checked = not checks.flag("unchecked", unchecked)
         self._padding = Padding(self._subject, compiler.sizes) if is_checked else None
         proof = Proof(self._padding, {}, _fixed_data(compiler, examples)) if self._padding else None
+        if proof is not None and isinstance(compiler, OpenCompiler):  # while it compiles
+            for bucket in compiler.buckets:
+                proof.try_sizes(dict(zip(compiler.sizes, bucket, strict=True)))
         if not on_demand:  # after the proof, so that a refusal is quick
             compiler.compile_all(progress)
         self._take((), 0, compiler.compiled, proof)
@@ -180,10 +183,11 @@ class Buckets:
             sample, make = ready[smallest], lambda bucket: checked(bucket, bind(bucket))
         layout = compiler.layout(proof.moved if proof else ())
         unusual = any(UNUSUAL in axes for axes in layout.outputs)
-        if proof is not None:
-            cuts: Any = functools.partial(proof.cuts, unusual=unusual)
-        else:
+        cuts: Any = None
+        if proof is None:
             cuts = _cuts_by_shape(compiler) if unusual else None
+        elif unusual or len(compiler.compiled) < len(compiler.buckets) or not proof.covers_all():
+            cuts = functools.partial(proof.cuts, unusual=unusual)
         layout = attrs.evolve(layout, inputs=layout.inputs[bound:], cuts=cuts)
         layout = attrs.evolve(layout, if_finite=proof.if_finite if proof else ())
         guard = proof if proof and proof.guarded else None
@@ -191,7 +195,7 @@ class Buckets:
         return self
 
 
-def _subject_of(compiler: BucketCompiler | OpenCompiler) -> Subject:
+def _subject_of(compiler: BucketCompiler | OpenCompiler, options: CompileOptions | None) -> Subject:
     def bucket(sizes: Mapping[str, int]) -> Bucket:
         return tuple(sizes[name] for name in compiler.sizes)
 
@@ -199,8 +203,12 @@ def _subject_of(compiler: BucketCompiler | OpenCompiler) -> Subject:
         kept = ExecuteOptions(non_donatable_input_indices=range(len(args)))  # some are the user's
         return compiler.executable(bucket(sizes)).execute(args, kept).wait()
 
-    sample = compiler.compile(compiler.buckets[0])
-    return Subject(sample, lambda sizes: compiler.program(bucket(sizes)), execute, compiler.inputs)
+    def program(sizes: Mapping[str, int]) -> Program:
+        return compiler.program(bucket(sizes))
+
+    return Subject(
+        compiler.program(compiler.buckets[0]), program, execute, compiler.inputs, options
+    )
 
 
 def _fixed_data(compiler: BucketCompiler | OpenCompiler, examples: Sequence[Any]) -> dict[int, Any]:

@@ -95,7 +95,8 @@ class Engine:
             self._line = Line(Model.of(sample), backlog, None, self._sizes.slots[-1], max_waiting)
             runner = Runner(programs, self._line, lambda a: client.put(a, sample.devices[0]))
             runner.warm_up()
-            runner.may_shorten_chunks = not is_checked or reads_alike_in_any_chunks(programs)
+            if is_checked:
+                runner.may_shorten_chunks = reads_alike_in_any_chunks(programs, options)
         self._vocabulary = programs.vocabulary
         self._threads = EngineThreads(runner, self._line)
         weakref.finalize(self, self._threads.abandon).atexit = False

@@ -58,7 +58,8 @@ class Model:
         """With `rows`, that names the first axis of all its arrays, unless they have names."""
         if open_program.is_open(executable):
             sizes = {} if rows is None else {rows: open_program.EVERY_SIZE}
-            return cls(open_program.layout_of(executable, sizes), executable, {}, None)
+            layout = open_program.layout_of(executable.program, executable.inputs, sizes)
+            return cls(layout, executable, {}, None)
         inputs, outputs = executable.inputs, executable.outputs
         layout = Layout({}, [None] * len(inputs), [()] * len(outputs))
         counts = list(map(_rows, inputs))

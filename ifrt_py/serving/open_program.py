@@ -10,6 +10,7 @@ from ifrt_py.core import dimensions
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.executable import LoadedExecutable
+from ifrt_py.program import Program
 from ifrt_py.program.onnx.model import describe
 from ifrt_py.serving.isolation import shapes
 from ifrt_py.serving.layout import Layout
@@ -34,42 +35,46 @@ def rows_of(executable: LoadedExecutable, dimension: str) -> str:
     if not first.shape or not isinstance(first.shape[0], str):
         raise InvalidArgumentError(
             f"{executable.name} cannot be batched: the first axis of {first.path} ({first}) has "
-            f"no name; {naming(executable, dimension) or 'export it with an axis for rows'}"
+            f"no name; {naming(executable.program, dimension) or 'export it with an axis for rows'}"
         )
     return first.shape[0]
 
 
 def layout_of(
-    executable: LoadedExecutable,
+    program: Program,
+    specs: Sequence[ArraySpec],
     sizes: Mapping[str, Sequence[int]],
     examples: Sequence[Any] = (),
 ) -> Layout:
-    """Pads the dimensions in `sizes`, with the fill of the `Padded` among `examples`, if any."""
-    names = {size for spec in executable.inputs for size in spec.shape if isinstance(size, str)}
+    """Pads the dimensions in `sizes`, with the fill of the `Padded` among `examples`, if any.
+
+    `specs` are the program's inputs that are not bound.
+    """
+    names = {size for spec in specs for size in spec.shape if isinstance(size, str)}
     for name in sizes.keys() - names:
         raise InvalidArgumentError(
-            f"{executable.name} has no dimension named {name!r}; "
+            f"{program.name} has no dimension named {name!r}; "
             f"its inputs have {', '.join(map(repr, sorted(names))) or 'none'}"
         )
-    given = list(examples) or [None] * len(executable.inputs)
+    given = list(examples) or [None] * len(specs)
     inputs = [
         _declared(spec, example) if sizes.keys() & spec.shape else None
-        for spec, example in zip(executable.inputs, given, strict=True)
+        for spec, example in zip(specs, given, strict=True)
     ]
     varying = {size for each in inputs if each for size in each.shape if isinstance(size, str)}
     is_padded = any(each is not EVERY_SIZE for each in sizes.values())
-    for spec in executable.outputs if is_padded else ():
+    for spec in program.outputs if is_padded else ():
         if not all(type(size) is int or size in names for size in spec.shape):
             raise InvalidArgumentError(
-                f"{executable.name} cannot be padded: it does not say how the shape of its output "
+                f"{program.name} cannot be padded: it does not say how the shape of its output "
                 f"{spec.path} ({spec}) follows from its inputs; "
-                + (naming(executable) or "give the executable to a Queue, which pads nothing")
+                + (naming(program) or "give the executable to a Queue, which pads nothing")
             )
     return Layout(
         {**sizes, **dict.fromkeys(sorted(varying - sizes.keys()), EVERY_SIZE)},
         inputs,
-        [[size if size in varying else None for size in spec.shape] for spec in executable.outputs],
-        declared=executable.program,
+        [[size if size in varying else None for size in spec.shape] for spec in program.outputs],
+        declared=program,
     )
 
 
@@ -87,17 +92,16 @@ def _declared(spec: ArraySpec, example: Padded | None) -> Padded:
     return attrs.evolve(example, shape=shape)
 
 
-def naming(executable: LoadedExecutable, rows: str | None = None) -> str | None:
+def naming(program: Program, rows: str | None = None) -> str | None:
     """Advice that names the open axes of the outputs after the inputs', if they follow those.
 
     With `rows`, that is the name of each input's first axis that has none.
     """
-    program = executable.program
     inputs = [
         attrs.evolve(spec, shape=(rows, *spec.shape[1:])) if spec.shape[:1] == (None,) else spec
         for spec in program.inputs
     ]
-    outputs = shapes.of_outputs(executable, inputs)
+    outputs = shapes.of_outputs(program, inputs)
     if outputs is None and rows is not None:  # so it will run alone
         outputs = [
             (rows, *spec.shape[1:]) if spec.shape and type(spec.shape[0]) is not int else spec.shape

@@ -60,6 +60,19 @@ def test_the_keyword_skips_the_check(client):
         assert "of 2 slots" in repr(e)
 
 
+def test_the_cache_keeps_that_a_step_has_passed_and_only_that_step(client, tmp_path, monkeypatch):
+    def engine(step):
+        sizes, cache = {**SIZES, "context": [16]}, ifrt.CompileCache(tmp_path / "cache")
+        options = ifrt.CompileOptions(cache=cache)
+        serving.Engine(client, TABLE, prefill, step, PAST, sizes=sizes, options=options).close()
+
+    engine(wraps_round)
+    with pytest.warns(RuntimeWarning, match="one stream at a time"):
+        engine(with_capacity)
+    monkeypatch.delattr("ifrt_py.serving.generation.checks.Rows")
+    engine(wraps_round)
+
+
 def test_neighbours_do_not_choose_the_chunks_of_a_prefill_that_goes_by_them(client, monkeypatch):
     def by_chunk(table, past, tokens, start, count, length):
         return table[count % 10], past

@@ -2,16 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ifrt_py.client import Client
+from ifrt_py.core import custom_calls
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import Error
-from ifrt_py.executable import LoadedExecutable
+from ifrt_py.executable import LoadedExecutable, remembered
 from ifrt_py.program import Program
 from ifrt_py.serving.generation.programs import Programs, Shape
 from ifrt_py.serving.generation.sizes import round_up
@@ -19,7 +20,14 @@ from ifrt_py.serving.isolation import comparing, probes
 from ifrt_py.serving.isolation.cuts import cut_out
 from ifrt_py.serving.isolation.rows import Rows
 from ifrt_py.serving.isolation.run import UndecidedError
-from ifrt_py.serving.isolation.subject import PADDING, Case, Sizes, Subject, small_sizes
+from ifrt_py.serving.isolation.subject import (
+    PADDING,
+    Case,
+    Sizes,
+    Subject,
+    small_sizes,
+    verdict_name,
+)
 from ifrt_py.serving.padded import Padded
 
 
@@ -30,9 +38,43 @@ def why_alone(
 
     Neighbours choose a step's `length` too, so it must not matter either.
     """
+    problem = functools.cache(lambda: _problem(programs, client, weights, options))
+    is_shown = programs.sizes.slots[-1] == 1 or _holds(
+        "step", programs, options, lambda: not problem()
+    )
+    return None if is_shown else problem()
+
+
+def reads_alike_in_any_chunks(programs: Programs, options: CompileOptions | None) -> bool:
+    """Whether a made-up prompt gives the same token and state in chunks of each size.
+
+    Only then may the streams that wait for a chunk have a say in its size.
+    """
+    if len(programs.sizes.chunk) == 1 or programs.sizes.slots[-1] == 1:
+        return True
+    return _holds("prefill", programs, options, functools.partial(_reads_alike, programs))
+
+
+def _holds(
+    kind: str, programs: Programs, options: CompileOptions | None, check: Callable[[], bool]
+) -> bool:
+    """A cache keeps that the programs of this kind have passed, which spares tracing them anew."""
+    own = {shape: exe.program for shape, exe in programs.executables.items() if shape.kind == kind}
+    if any(custom_calls.others(program.custom_calls) for program in own.values()):
+        return check()  # as no fingerprint covers a callback's code
+
+    def name() -> str:
+        return verdict_name(
+            [(shape, p.fingerprint) for shape, p in own.items()], programs.state.leaves
+        )
+
+    return bool(remembered(options, name, lambda: check() or None))
+
+
+def _problem(
+    programs: Programs, client: Client, weights: Any, options: CompileOptions | None
+) -> str | None:
     sizes, leaves = programs.sizes, jax.tree.leaves(weights)
-    if sizes.slots[-1] == 1:
-        return None
     traced = functools.cache(functools.partial(programs.bare_step, weights))
     compiled = functools.cache(lambda *shape: client.compile(traced(*shape), options).bind(weights))
 
@@ -46,11 +88,10 @@ def why_alone(
     state, row = programs.state.leaves, Padded(["rows"], np.int32)
     base = {"slots": sizes.slots[-1], "context": sizes.context[-1], "length": sizes.context[0]}
     subject = Subject(
-        programs.executables[Shape("step", sizes.context[0], sizes.slots[0])],
+        traced(sizes.slots[0], sizes.context[0]),
         program,
         execute,
         [*[None] * len(leaves), *state, row, row],
-        traced(sizes.slots[0], sizes.context[0]).inputs,
     )
     axes = [0, *(leaf.shape.index("slots") for leaf in state)]
     rows = Rows(subject, "rows", sizes.slots, axes, base, beside=["slots"], is_retried=False)
@@ -63,14 +104,8 @@ def why_alone(
         return str(error)
 
 
-def reads_alike_in_any_chunks(programs: Programs) -> bool:
-    """Whether a made-up prompt gives the same token and state in chunks of each size.
-
-    Only then may the streams that wait for a chunk have a say in its size.
-    """
+def _reads_alike(programs: Programs) -> bool:
     sizes = programs.sizes
-    if len(sizes.chunk) == 1 or sizes.slots[-1] == 1:
-        return True
     count = sizes.chunk[-1] - 1  # so that the last chunk has padding
     prompt = np.random.default_rng(0).integers(programs.vocabulary, size=count, dtype=np.int32)
     greedy = np.zeros((1, 2), np.uint32), np.zeros((1, 2), np.float32)
@@ -102,16 +137,15 @@ def _of_lengths(subject: Subject, base: Sizes, lengths: Sequence[int]) -> str | 
         for position in 1, length // 2, length - 1:
             given = {len(subject.inputs) - 1: position}
             cases = [Case({**base, "length": own}, places, given) for own in (length, longer)]
-            if not subject.remembered("length", cases, functools.partial(_agree, subject, cases)):
+            if not _agree(subject, cases):
                 short, long = subject.outcomes(cases, masks=True, log=True)
                 op = comparing.first_to_differ(long.run, short.run) or "it"
                 return f"{op} goes by the length, which the longest stream of a step decides"
     return None
 
 
-def _agree(subject: Subject, cases: Sequence[Case]) -> bool | None:
-    """None if they do not, which no cache keeps."""
+def _agree(subject: Subject, cases: Sequence[Case]) -> bool:
     short, long = subject.outcomes(cases, masks=True)
     with long.run.active():
         agree = all(map(comparing.begins_with, long.outputs, short.outputs))
-    return (agree and comparing.carries_alike(long.run, short.run)) or None
+    return agree and comparing.carries_alike(long.run, short.run)

@@ -93,13 +93,17 @@ class Proof:
             not self._subject.has_one_program or any(run.has_threshold for run in runs.values())
         )
 
-    def prepare(self, bucket: Sizes, execute: Execute) -> None:
-        """Makes the trials that this bucket's requests rely on. `execute` runs it."""
+    def try_sizes(self, bucket: Sizes) -> None:
+        """Makes the trials that this bucket's requests rely on."""
         for name, own in self._padding.sizes.items():
             if bucket[name] > 1 and (self._may_branch or bucket[name] - 1 not in own):
                 self._holds(name, bucket[name])
             if self._may_branch:
                 self._pads_beside_largest(name)
+
+    def prepare(self, bucket: Sizes, execute: Execute) -> None:
+        """The same, and the probe that needs its executable, which `execute` runs."""
+        self.try_sizes(bucket)
         for name in list(self._may_be_nan):
             if (size := self._shown[name].trial.real[name]) < bucket[name]:
                 trial = self._padding.trial({**bucket, name: size}, bucket)
@@ -107,6 +111,11 @@ class Proof:
                     problem = "it becomes NaN or infinite, which no product with 0 hides"
                     raise self._refusal(trial, problem, _MASK_IT)
                 self._may_be_nan.discard(name)
+
+    def covers_all(self) -> bool:
+        """Whether `cuts` has nothing to say of any request, once all buckets are prepared."""
+        sizes = self._padding.sizes
+        return all(self._is_covered(name, 0, own[-1]) for name, own in sizes.items())
 
     def cuts(self, real: Sizes, bucket: Sizes, *, unusual: bool = False) -> Sequence[Cut] | None:
         """Where a request's elements are in each output. It is refused if they are not all there.
@@ -118,7 +127,7 @@ class Proof:
 
     def guard(self, given: Sequence[Any], real: Sizes, bucket: Sizes) -> None:
         """Refuses a request that what was shown does not cover."""
-        program, args = self._subject.sample.program, dict(enumerate(given, len(self._weights)))
+        program, args = self._subject.sample, dict(enumerate(given, len(self._weights)))
         try:
             for guide in self._guides:
                 for index in guide.inputs if real[guide.dimension] else ():
@@ -176,6 +185,12 @@ class Proof:
         bound = attrs.evolve(subject, execute=execute)
         return probes.stays_finite(bound, trial.real, trial.bucket, shown.cuts, self._weights)
 
+    def _is_covered(self, name: str, size: int, padded: int) -> bool:
+        """Whether the trials at the start have shown that such padding is safe."""
+        is_plain = name in self._shown and not self._shown[name].run.has_stride
+        is_plain = is_plain and (not self._may_branch or self._pads_beside_largest(name))
+        return is_plain and self._holds_between(name, size, padded)
+
     def _holds_between(self, name: str, low: int, high: int) -> bool:
         return all(self._holds(name, n) for n in self._padding.sizes[name] if low < n <= high)
 
@@ -222,9 +237,7 @@ class Proof:
         padded = [name for name in self._padding.sizes if real[name] != bucket[name]]
 
         def is_covered(name: str) -> bool:
-            is_plain = name in self._shown and not self._shown[name].run.has_stride
-            is_plain = is_plain and (not self._may_branch or self._pads_beside_largest(name))
-            return is_plain and self._holds_between(name, real[name], bucket[name])
+            return self._is_covered(name, real[name], bucket[name])
 
         def is_as_tried(name: str) -> bool:
             """Whether it acts as at the small size at which the others were tried."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from ifrt_py.core import custom_calls, dimensions
 from ifrt_py.core.array import ArraySpec
-from ifrt_py.executable import LoadedExecutable, remembered
+from ifrt_py.core.compile_options import CompileOptions
+from ifrt_py.executable import remembered
 from ifrt_py.program import Program
 from ifrt_py.serving.isolation import terms, values
 from ifrt_py.serving.isolation.run import Interpreter, Run, UndecidedError
@@ -65,28 +66,28 @@ class Subject:
     """A model to check.
 
     Attributes:
-        sample: One of its executables, whose compile cache keeps the verdicts.
+        sample: Its program at any one set of sizes.
         program: Gives it at any sizes, or raises `CompileError`.
         execute: Runs it at those sizes on all its inputs, and waits. Only probes do.
         inputs: The declaration of each of the program's inputs, or None if it does not vary.
-        specs: Their types, at any one set of sizes.
+        options: Those of its compiles, whose cache keeps the verdicts.
     """
 
-    sample: LoadedExecutable
+    sample: Program
     program: Callable[[Sizes], Program]
     execute: Execute
     inputs: Sequence[Padded | None]
-    specs: Sequence[ArraySpec] = attrs.field()
+    options: CompileOptions | None = None
     _read: dict[int, tuple[Program, Interpreter]] = attrs.field(factory=dict, kw_only=True)
 
-    @specs.default
-    def _inputs_of_sample(self) -> Sequence[ArraySpec]:
-        return self.sample.program.inputs
+    @property
+    def specs(self) -> Sequence[ArraySpec]:
+        return self.sample.inputs
 
     @property
     def has_one_program(self) -> bool:
         """Whether its sizes are open, so that what it does at one size it does at all."""
-        return not dimensions.are_fixed(self.sample.program.inputs)
+        return not dimensions.are_fixed(self.specs)
 
     def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
         """Those of the inputs."""
@@ -102,9 +103,11 @@ class Subject:
         """
         long = [{n for shape in self.shapes(c.sizes) for n in shape if n >= _LONG} for c in cases]
         wide = set.intersection(*long) - {len(own) for c in cases for own in c.places.values()}
-        found = [self._evaluate(c, Run(masks, exact, wide, [] if log else None)) for c in cases]
-        if any(outcome.run.needs_exact for outcome in found):
-            return self.outcomes(cases, masks=masks, exact=True, log=log)
+        found = []
+        for case in cases:
+            found.append(self._evaluate(case, run := Run(masks, exact, wide, [] if log else None)))
+            if run.needs_exact:
+                return self.outcomes(cases, masks=masks, exact=True, log=log)
         return found
 
     def _evaluate(self, case: Case, run: Run) -> Outcome:
@@ -123,12 +126,11 @@ class Subject:
 
         def name() -> str:
             facts = [(self.program(case.sizes).fingerprint, case) for case in cases]
-            text = repr((RULES_VERSION, question, facts, self.inputs))
-            return hashlib.sha256(text.encode()).hexdigest()
+            return verdict_name(question, facts, self.inputs)
 
         if any(isinstance(own, Constant) for case in cases for own in case.given.values()):
             return answer()  # it rests on weights
-        return remembered(self.sample, name, answer)
+        return remembered(self.options, name, answer)
 
     def _interpreter(self, program: Program) -> Interpreter:
         # By identity, as an ONNX program's hash takes in all its weights.
@@ -164,6 +166,11 @@ class Subject:
         fill = values.spell(values.constant(np.array(declared.fill, dtype))).terms
         own = np.where(is_real, terms.symbol(index, *(p.astype(np.uint64) for p in places)), fill)
         return values.of_terms(shape, dtype, own, range(len(shape)))
+
+
+def verdict_name(*facts: object) -> str:
+    """Its name in a cache. `facts` are all that it rests on."""
+    return hashlib.sha256(repr((RULES_VERSION, *facts)).encode()).hexdigest()
 
 
 def has_side_effects(program: Program) -> bool:
