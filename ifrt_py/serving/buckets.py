@@ -77,7 +77,7 @@ class Buckets:
         proof = Proof(self._padding, {}, _fixed_data(compiler, examples)) if self._padding else None
         if proof is not None and isinstance(compiler, OpenCompiler):  # while it compiles
             for bucket in compiler.buckets:
-                proof.try_sizes(dict(zip(compiler.sizes, bucket, strict=True)))
+                proof.coverage.try_sizes(dict(zip(compiler.sizes, bucket, strict=True)))
         if not on_demand:  # after the proof, so that a refusal is quick
             compiler.compile_all(progress)
         self._take((), 0, compiler.compiled, proof)
@@ -186,7 +186,11 @@ class Buckets:
         cuts: Any = None
         if proof is None:
             cuts = _cuts_by_shape(compiler) if unusual else None
-        elif unusual or len(compiler.compiled) < len(compiler.buckets) or not proof.covers_all():
+        elif (
+            unusual
+            or len(compiler.compiled) < len(compiler.buckets)
+            or not proof.coverage.covers_all()
+        ):
             cuts = functools.partial(proof.cuts, unusual=unusual)
         layout = attrs.evolve(layout, inputs=layout.inputs[bound:], cuts=cuts)
         layout = attrs.evolve(layout, if_finite=proof.if_finite if proof else ())

@@ -108,6 +108,7 @@ def test_the_wheel_has_every_file_of_the_packages_and_no_other(wheel):
         if path.is_file() and not {"__pycache__", "cpp"} & set(path.relative_to(package).parts)
     }
     expected |= {f"{package.name}/py.typed" for package in PACKAGES}
+    expected |= {"_ifrt_record.py", "ifrt_record.pth"}  # which start `ifrt record` in a process
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
     expected |= {f"{name}/_native{suffix}" for name in ("ifrt_py", "ifrt_xla", "ifrt_onnxruntime")}
     with zipfile.ZipFile(wheel) as opened:

@@ -1,26 +1,26 @@
 """Whether every request gets in a bucket what it would get at its own sizes.
 
-Each dimension is tried by itself, at each pair of neighbouring sizes. A function that passes those
-has no branch on a size between them, so requests need no trial of their own. Where one fails, or
-the function strides along the dimension, each new size of request is tried when it first comes.
+What trials at the start do not settle is looked at when a request comes: its sizes if they are new
+and not covered, and those of its values that the padding's being hidden rests on.
 """
 
 import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
 from ifrt_py.core import arguments
 from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.serving.isolation import guides, probes
+from ifrt_py.serving.isolation.coverage import Coverage, Shown
 from ifrt_py.serving.isolation.cuts import Cut
 from ifrt_py.serving.isolation.masks import PossibleMask
 from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Basis, Padding, as_constants
-from ifrt_py.serving.isolation.run import MisfitError, Run, UndecidedError
-from ifrt_py.serving.isolation.subject import Execute, Mask, Sizes, small_sizes
+from ifrt_py.serving.isolation.run import Run, UndecidedError
+from ifrt_py.serving.isolation.subject import Execute, Mask, Sizes
 from ifrt_py.serving.isolation.trials import Trial
 
 MAX_REMEMBERED_WEIGHTS = 64
@@ -34,15 +34,6 @@ _MASK_IT = (
 _DO_NOT_PAD = "compile it at each request's own size, or pass unchecked=True if you know better"
 
 
-class _Shown(NamedTuple):
-    """A dimension's first trial, which has passed."""
-
-    trial: Trial
-    basis: Basis
-    cuts: Sequence[Cut]
-    run: Run
-
-
 class Proof:
     """Refuses a model whose padding, with these weights, is not shown to leave requests alone.
 
@@ -51,6 +42,7 @@ class Proof:
         examples: For the other inputs that do not vary, where they are known.
 
     Attributes:
+        coverage: The sizes that need no trial of their own.
         moved: The outputs and their axes on which a request's elements are not at the start.
         guarded: The arguments, after those that are bound, whose values `guard` needs.
         if_finite: The dimensions whose padding is hidden only where it has not become NaN or
@@ -60,7 +52,6 @@ class Proof:
     def __init__(self, padding: Padding, weights: probes.Weights, examples: probes.Weights) -> None:
         self._padding, self._subject, self._weights = padding, padding.subject, weights
         self._remembered = functools.lru_cache(MAX_REMEMBERED_TRIALS)(self._cuts)
-        self._pads = functools.cache(self._can_be_padded)
         self._examples = examples
         self._for_calls: dict[bytes, Proof] = {}
         self._shown = {name: shown for name in padding.sizes if (shown := self._first_shown(name))}
@@ -88,22 +79,11 @@ class Proof:
         can_run = all(own or i in weights for i, own in enumerate(self._subject.inputs))
         can_run = can_run and all(run.can_be_probed for run in runs.values())
         self._may_be_nan = set(self.if_finite if can_run else ())
-        # Whether the function could treat one dimension otherwise at other sizes of another.
-        self._may_branch = len(padding.sizes) > 1 and (
-            not self._subject.has_one_program or any(run.has_threshold for run in runs.values())
-        )
-
-    def try_sizes(self, bucket: Sizes) -> None:
-        """Makes the trials that this bucket's requests rely on."""
-        for name, own in self._padding.sizes.items():
-            if bucket[name] > 1 and (self._may_branch or bucket[name] - 1 not in own):
-                self._holds(name, bucket[name])
-            if self._may_branch:
-                self._pads_beside_largest(name)
+        self.coverage = Coverage(padding, self._shown, self._passes_probe)
 
     def prepare(self, bucket: Sizes, execute: Execute) -> None:
-        """The same, and the probe that needs its executable, which `execute` runs."""
-        self.try_sizes(bucket)
+        """Makes the trials and probes that this bucket's requests rely on. `execute` runs it."""
+        self.coverage.try_sizes(bucket)
         for name in list(self._may_be_nan):
             if (size := self._shown[name].trial.real[name]) < bucket[name]:
                 trial = self._padding.trial({**bucket, name: size}, bucket)
@@ -111,11 +91,6 @@ class Proof:
                     problem = "it becomes NaN or infinite, which no product with 0 hides"
                     raise self._refusal(trial, problem, _MASK_IT)
                 self._may_be_nan.discard(name)
-
-    def covers_all(self) -> bool:
-        """Whether `cuts` has nothing to say of any request, once all buckets are prepared."""
-        sizes = self._padding.sizes
-        return all(self._is_covered(name, 0, own[-1]) for name, own in sizes.items())
 
     def cuts(self, real: Sizes, bucket: Sizes, *, unusual: bool = False) -> Sequence[Cut] | None:
         """Where a request's elements are in each output. It is refused if they are not all there.
@@ -148,7 +123,7 @@ class Proof:
                 self._for_calls[digest] = proof
             proof.cuts(real, bucket)
 
-    def _first_shown(self, name: str) -> _Shown | None:
+    def _first_shown(self, name: str) -> Shown | None:
         """On the least that must be known. None if no request that it takes would be padded."""
         padding, failed = self._padding, []
         with self._unless_undecided(f"for any {name}"):
@@ -159,7 +134,7 @@ class Proof:
                     cuts, run = padding.finding(trial, [basis])
                     if cuts is not None:
                         self._probe(trial, cuts, run)
-                        return _Shown(trial, basis, cuts, run)
+                        return Shown(trial, basis, cuts, run)
                 failed.append(trial)
             raise self._failure(failed[0])
 
@@ -176,7 +151,7 @@ class Proof:
         trial, basis, *_ = self._shown[name]
         return self._padding.finding(trial, [basis, Basis({index: mask})]).cuts is not None
 
-    def _stays_finite(self, shown: _Shown, trial: Trial, execute: Execute) -> bool:
+    def _stays_finite(self, shown: Shown, trial: Trial, execute: Execute) -> bool:
         """Where NaN would not show in the outputs, it takes a compile at the request's own size."""
         subject, outputs = self._subject, self._subject.sample.outputs
         if self.moved or any(arguments.kind_of(spec.dtype) != "f" for spec in outputs):
@@ -185,75 +160,18 @@ class Proof:
         bound = attrs.evolve(subject, execute=execute)
         return probes.stays_finite(bound, trial.real, trial.bucket, shown.cuts, self._weights)
 
-    def _is_covered(self, name: str, size: int, padded: int) -> bool:
-        """Whether the trials at the start have shown that such padding is safe."""
-        is_plain = name in self._shown and not self._shown[name].run.has_stride
-        is_plain = is_plain and (not self._may_branch or self._pads_beside_largest(name))
-        return is_plain and self._holds_between(name, size, padded)
-
-    def _holds_between(self, name: str, low: int, high: int) -> bool:
-        return all(self._holds(name, n) for n in self._padding.sizes[name] if low < n <= high)
-
-    def _holds(self, name: str, size: int) -> bool:
-        """Whether it is safe to pad to `size` from any size that is no less than the one before."""
-        own, shown = self._padding.sizes[name], self._shown.get(name)
-        before = [1, *own][own.index(size)]
-        # One program with no threshold can differ only in how far it reaches.
-        is_uniform = self._subject.has_one_program and shown and not shown.run.has_threshold
-        if before == size or (is_uniform and self._pads(name, 1, own[-1])):
-            return True
-        verdict = self._pads(name, before, size)
-        return before == 1 if verdict is None else verdict
-
-    def _pads_beside_largest(self, name: str) -> bool:
-        """Small sizes of the other dimensions may hide what is done along this one."""
-        if name not in self._shown:
-            return True
-        own, trial = self._padding.sizes[name], self._shown[name].trial
-        pair = [size for size in own if size > 1][:2]
-        if len(pair) < 2:  # two buckets need no further trace
-            pair = [trial.real[name], trial.bucket[name]]
-        return self._pads(name, *pair, beside_largest=True) is not False
-
-    def _can_be_padded(
-        self, name: str, size: int, padded: int, *, beside_largest: bool = False
-    ) -> bool | None:
-        """None if the function does not take one of those sizes."""
-        others = {n: own[-1] for n, own in self._padding.sizes.items() if beside_largest}
-        bases = [self._shown[name].basis] if name in self._shown else []
-        trial = self._padding.trial({**others, name: size}, {**others, name: padded})
-        try:
-            cuts, run = self._padding.finding(trial, bases)
-        except (CompileError, MisfitError):
-            return None
-        except UndecidedError:
-            return False
-        if cuts is None or any(type(part) is not slice for cut in cuts for part in cut):
-            return False
-        return size == 1 or self._passes_probe(trial, cuts, run)
-
     def _cuts(self, real_items: Any, bucket_items: Any, unusual: bool) -> Sequence[Cut] | None:
         real, bucket = dict(real_items), dict(bucket_items)
-        padded = [name for name in self._padding.sizes if real[name] != bucket[name]]
-
-        def is_covered(name: str) -> bool:
-            return self._is_covered(name, real[name], bucket[name])
-
-        def is_as_tried(name: str) -> bool:
-            """Whether it acts as at the small size at which the others were tried."""
-            is_alone = padded == [name] or not self._may_branch
-            return is_alone or self._holds_between(name, *sorted([small[name], bucket[name]]))
-
-        small = small_sizes(self._padding.sizes)
-        if not unusual and all(map(is_covered, padded)) and all(map(is_as_tried, small)):
+        if (is_covered := self.coverage.covers(real, bucket)) and not unusual:
             return None
+        padded = [name for name in self._padding.sizes if real[name] != bucket[name]]
         trial = self._padding.trial(real, bucket)
         bases = [self._shown[name].basis for name in padded if name in self._shown]
         with self._unless_undecided(f"for {real}"), contextlib.suppress(CompileError):
             cuts, run = self._padding.finding(trial, bases)
             if cuts is None:
                 raise self._failure(trial)
-            if not all(map(is_covered, padded)):
+            if not is_covered:
                 self._probe(trial, cuts, run)
             return cuts
         return None

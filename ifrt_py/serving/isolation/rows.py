@@ -14,7 +14,8 @@ from ifrt_py.serving.isolation.cuts import Cut
 from ifrt_py.serving.isolation.run import MisfitError, Run, UndecidedError
 from ifrt_py.serving.isolation.subject import OPEN_SIZES, Case, Outcome, Sizes, Subject
 
-_FEW, _MANY = 3, 960  # which most small numbers divide
+_FEW = 3
+_MANY = 960  # which most small numbers divide
 _LARGEST_LIMIT = 8192
 _Method: TypeAlias = Callable[["Rows", probes.Weights], tuple[str | None, Run]]
 

@@ -1,7 +1,7 @@
 """Pooling, cumulative sums and convolutions."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,16 +65,9 @@ def _window_sums(hashes: Terms, axis: int, window: Window, *, ordered: bool) -> 
     if window.dilation == window.spread == 1:
         # Each tap weighs `base` times the one before, so one cumulative sum gives all windows.
         base = int(terms.hashed(("tap", axis))) if ordered else 1
-        weights, back = (
-            np.power(np.uint64(factor), places.astype(np.uint64)).reshape(
-                -1, *[1] * (lines.ndim - 1)
-            )
-            for factor, places in (
-                (base, np.arange(len(lines))),
-                (pow(base, -1, 2**64), starts + window.low),
-            )
-        )
-        back = back * np.uint64(pow(base, window.low, 2**64))
+        weights = _powers(base, np.arange(len(lines)), lines.ndim)
+        back = _powers(pow(base, -1, 2**64), starts + window.low, lines.ndim)
+        back *= np.uint64(pow(base, window.low, 2**64))
         sums = np.concatenate([np.zeros_like(lines[:1]), (lines * weights).cumsum(0)])
         ends = (np.clip(starts + offset, 0, len(lines)) for offset in (window.size, 0))
         return np.asarray(np.moveaxis((sums[next(ends)] - sums[next(ends)]) * back, 0, axis))
@@ -84,6 +77,11 @@ def _window_sums(hashes: Terms, axis: int, window: Window, *, ordered: bool) -> 
         inside = (between == 0) & (places >= 0) & (places < len(lines))
         total[inside] += lines[places[inside]] * terms.hashed(("tap", axis, tap * ordered))
     return np.moveaxis(total, 0, axis)
+
+
+def _powers(base: int, exponents: Any, rank: int) -> Terms:
+    """Along the first of `rank` axes. They wrap round, as all hashes do."""
+    return np.power(np.uint64(base), exponents.astype(np.uint64)).reshape(-1, *[1] * (rank - 1))  # type: ignore[no-any-return]
 
 
 def convolve(value: Value, kernel: Value, windows: Sequence[Window], dtype: DType) -> Value:
