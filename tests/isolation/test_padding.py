@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import ifrt_py as ifrt
+import ifrt_xla
 from ifrt_py import serving
 from ifrt_py.serving import Padded
 from onnx_models import program
@@ -217,13 +218,14 @@ def test_indices_along_the_padded_axis_must_lie_inside_the_request(client):
         served(floats(2, 3), np.int32([[0, 3, 1]] * 2))
 
 
-def test_a_mask_may_not_hide_a_whole_row_of_scores(client):
+@pytest.mark.parametrize("kind", ["added", "lowest"])
+def test_a_mask_may_not_hide_a_whole_row_of_scores(client, kind):
     def causal(x, m):
         return attention(x, lambda s: jnp.where(jnp.tri(m.shape[1]) * m[:, None], s, -1e9))
 
     x, late, never = floats(1, 3), np.array([[0, 1, 1]], bool), np.zeros((1, 3), bool)
-    both_ways = buckets(client, MASKED["lowest"], X, MASK)
-    assert_as_alone(both_ways, MASKED["lowest"], x, late)
+    both_ways = buckets(client, MASKED[kind], X, MASK)
+    assert_as_alone(both_ways, MASKED[kind], x, late)
     with pytest.raises(ifrt.InvalidArgumentError, match=r"\(m\) hides all of n"):
         both_ways(x, never)
     with pytest.raises(ifrt.InvalidArgumentError, match=r"\(m\) hides the start of n"):
@@ -402,6 +404,11 @@ def test_a_trial_donates_no_example(client):
 
     served = buckets(client, fn, state := jnp.ones(3), X, donate_argnums=0)
     assert served(state, floats(1, 3))[0].tolist() == [2, 2, 2]
+
+
+def test_the_line_is_the_users_under_instrument_too(client):
+    with ifrt_xla.instrument(client), pytest.raises(ifrt.InvalidArgumentError, match=REFUSAL):
+        buckets(client, lambda x: jnp.mean(x.astype("f2"), 1), X)
 
 
 def test_the_keyword_skips_the_check(client):

@@ -66,6 +66,11 @@ def reduce(kind: str, value: Value, axes: Collection[int], *beside: Value) -> Va
         hashes = np.where(changes_nothing(kind, parts[0], axes), terms.ZERO, hashes)
     repeats = math.prod(value.shape[axis] for axis in axes if hashes.shape[axis] == 1)
     result = terms.symbol(kind, hashes.sum(axes, keepdims=True) * np.uint64(repeats))
+    if kind == "maximum" and run.current().has_masked:
+        # Subtracting such a maximum takes the mask away again, so that it hides nothing.
+        result = np.where(
+            terms.is_masked(own).all(axes, keepdims=True), result | terms.MASKED, result
+        )
     if kind == "maximum" and run.current().masks and parts[0].has_numbers:
         is_mild = terms.is_masked(own) & (terms.numbers(own) > -terms.FAR)
         result = np.where(is_mild.any(axes, keepdims=True), result | terms.FLOORED, result)

@@ -12,6 +12,7 @@ from ifrt_py.program import stablehlo
 from ifrt_py.serving.isolation.run import UndecidedError, spent_after
 from ifrt_py.serving.isolation.values import DType, Shape, Value, constant, filled, is_real, unknown
 
+_OUR_FILE = r"\bifrt_(py|xla)/"
 _SEE_OUTSIDE = (".case", ".if", ".while")
 
 
@@ -83,7 +84,8 @@ class Op:
     @functools.cached_property
     def place(self) -> str:
         """Such as ` at model.py:12`, if that is known."""
-        line = re.search(r'"([^"]*)":(\d+)', str(self.mlir.location))
+        lines = re.finditer(r'"([^"]*)":(\d+)', str(self.mlir.location))
+        line = next((each for each in lines if not re.search(_OUR_FILE, each[1])), None)
         if line is None:
             return ""
         return f" in line {line[2]}" if line[1] == "-" else f" at {line[1]}:{line[2]}"
