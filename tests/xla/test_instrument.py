@@ -51,6 +51,7 @@ def compiles():
 
 
 def test_what_was_compiled_before_gets_records_and_ops_with_no_compile(ledger, compiles):
+    jax.clear_caches()  # or an eager op may have code with probes, from an earlier `instrument`
     x = jnp.asarray(MATRIX)
     jitted, ahead = jax.jit(square), jax.jit(lambda x: jnp.sin(x @ x)).lower(x).compile()
     ways = {"jit": lambda: jitted(x), "ahead": lambda: ahead(x), "eager": lambda: jnp.cos(x @ x)}
