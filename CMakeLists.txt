@@ -26,8 +26,8 @@ function(add_extension target package)
 endfunction()
 
 add_extension(runtime ifrt_py
-  ifrt_py/cpp/module.cc ifrt_py/cpp/method.cc ifrt_py/cpp/dispatch.cc
-  ifrt_py/cpp/options.cc ifrt_py/cpp/records.cc)
+  ifrt_py/runtime/cpp/module.cc ifrt_py/runtime/cpp/method.cc ifrt_py/runtime/cpp/dispatch.cc
+  ifrt_py/runtime/cpp/options.cc ifrt_py/runtime/cpp/records.cc)
 
 add_extension(onnxruntime ifrt_onnxruntime backends/ifrt_onnxruntime/cpp/plain_run.cc)
 
@@ -35,7 +35,7 @@ add_extension(xla ifrt_xla
   backends/ifrt_xla/cpp/module.cc backends/ifrt_xla/cpp/run.cc backends/ifrt_xla/cpp/probes.cc
   backends/ifrt_xla/cpp/kernel_api.cc backends/ifrt_xla/cpp/shortcut.cc
   backends/ifrt_xla/cpp/signatures.cc backends/ifrt_xla/cpp/packed/handlers.cc)
-target_include_directories(xla PRIVATE backends/ifrt_xla/include ifrt_py/cpp)
+target_include_directories(xla PRIVATE backends/ifrt_xla/include ifrt_py/runtime/cpp)
 target_include_directories(xla SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 
 # The kernels for packed weights are compiled once for each instruction set, and chosen at run time.

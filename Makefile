@@ -4,8 +4,8 @@ TORCH ?= torch==2.13.0
 CLANG ?= clang++
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt $(wildcard ifrt_py/cpp/* backends/*/cpp/*.* backends/ifrt_xla/cpp/*/* backends/ifrt_xla/include/*/*)
-RUNTIME_TESTS := $(addprefix tests/,backend core execution observe test_client.py test_executable.py test_result.py)
+NATIVE := CMakeLists.txt $(wildcard ifrt_py/runtime/cpp/* backends/*/cpp/*.* backends/ifrt_xla/cpp/*/* backends/ifrt_xla/include/*/*)
+RUNTIME_TESTS := $(addprefix tests/,backend core $(addprefix runtime/,execution events test_client.py test_executable.py test_result.py))
 CUDA_PACKAGES := $(addsuffix ==0.11.2,jax jax-cuda13-plugin jax-cuda13-pjrt) nvidia-cuda-nvcc nvidia-nvvm
 CUDA_PACKAGES += nanobind scikit-build-core pytest-timeout pytest-xdist
 TORCH_PACKAGES := $(TORCH) "transformers>=5" pytest-timeout

@@ -72,6 +72,6 @@ def minilm_against_cpu() -> Iterator[Row]:
 def suite_on_cpu(flags: list[str], within: float) -> Row:
     command = ["conformance", "cpu", *flags]
     began = time.monotonic()
-    subprocess.run([sys.executable, "-m", "ifrt_py.cli", *command], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "ifrt_cli", *command], check=True, capture_output=True)
     seconds = time.monotonic() - began
     return Row(f"ifrt {' '.join(command)}", duration(seconds), f"< {within} s", seconds < within)

@@ -65,7 +65,7 @@ def _write(path: Path) -> None:
 def _measure(*arguments: str | Path) -> tuple[float, float]:
     """The seconds and the most memory of a command."""
     began = time.perf_counter()
-    command = [sys.executable, "-m", "ifrt_py.cli", *arguments]
+    command = [sys.executable, "-m", "ifrt_cli", *arguments]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, process.returncode, usage = os.wait4(process.pid, 0)
     if process.returncode:

@@ -3,8 +3,14 @@
 import importlib
 import typing
 
-from ifrt_py import aliases, backend
-from ifrt_py.client import BackendStatus, Client, default_client, get_client, list_backends
+from ifrt_py import backend
+from ifrt_py.backend.registry import register_backend
+from ifrt_py.backend.registry.options import (
+    describe_options,
+    get_options,
+    load_options,
+    set_options,
+)
 from ifrt_py.core.ambient import custom_options
 from ifrt_py.core.array import Array, ArraySpec
 from ifrt_py.core.compile_cache import CompileCache
@@ -28,14 +34,13 @@ from ifrt_py.core.errors import (
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.core.op import Op
 from ifrt_py.core.record import DeviceTime, ExecutionRecord
-from ifrt_py.executable import LoadedExecutable
-from ifrt_py.jit import jit
-from ifrt_py.observe.subscription import Subscription
 from ifrt_py.program import Program
-from ifrt_py.registry import register_backend
-from ifrt_py.registry.options import describe_options, get_options, load_options, set_options
-from ifrt_py.request import Request, request
-from ifrt_py.result import ExecuteResult
+from ifrt_py.runtime.client import BackendStatus, Client, default_client, get_client, list_backends
+from ifrt_py.runtime.events.subscription import Subscription
+from ifrt_py.runtime.executable import LoadedExecutable
+from ifrt_py.runtime.jit import jit
+from ifrt_py.runtime.request import Request, request
+from ifrt_py.runtime.result import ExecuteResult
 
 if typing.TYPE_CHECKING:
     from ifrt_py import serving
@@ -47,8 +52,6 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module("ifrt_py.serving")
 
-
-aliases.install()
 
 __version__ = "0.1.0"
 

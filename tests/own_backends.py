@@ -9,7 +9,7 @@ import numpy as np
 
 import ifrt_py as ifrt
 from ifrt_py import backend
-from ifrt_py.registry import backends
+from ifrt_py.backend.registry import backends
 
 X = np.ones(2, np.float32)
 NUMBERS = itertools.count()

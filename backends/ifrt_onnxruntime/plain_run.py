@@ -7,7 +7,8 @@ import numpy as np
 from ifrt_onnxruntime import values
 from ifrt_onnxruntime.c_api import api
 from ifrt_onnxruntime.session import Session
-from ifrt_py import Program, native
+from ifrt_py import Program
+from ifrt_py.core import native
 
 
 def of(session: Session, program: Program) -> Any:

@@ -7,13 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from ifrt_py import (
-    Client,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    adoption,
-    default_client,
-)
+from ifrt_py import Client, FailedPreconditionError, InvalidArgumentError, default_client
+from ifrt_py.runtime import adoption
 from ifrt_xla.backend import XlaBackend
 from ifrt_xla.jit import dispatch, jax_internals
 from ifrt_xla.jit.dispatch import Dispatch, Target

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ifrt_py import native
+from ifrt_py.core import native
 from ifrt_py.system.once import once
 
 PACKED_PREFIX = "ifrt_packed_"

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir as jax_mlir
 
-from ifrt_py import adoption
+from ifrt_py.runtime import adoption
 from ifrt_py.system.once import once
 from ifrt_xla import mlir, probes
 

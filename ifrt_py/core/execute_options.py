@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping
 import attrs
 import numpy as np
 
-from ifrt_py import native
-from ifrt_py.core import checks
+from ifrt_py.core import checks, native
 from ifrt_py.core.custom_options import MAX_BYTES, MAX_ENTRIES, CustomOptions
 from ifrt_py.core.errors import InvalidArgumentError
 

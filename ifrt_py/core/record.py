@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from ifrt_py import native
+from ifrt_py.core import native
 from ifrt_py.core.custom_options import PROFILING_KEY, CustomOptions, OptionValue
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ifrt_py.core import checks, custom_calls
 from ifrt_py.core.custom_options import PROFILING_KEY
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.executable import LoadedExecutable, compile_options
+from ifrt_py.runtime.executable import LoadedExecutable, compile_options
 from ifrt_py.serving import open_program
 from ifrt_py.serving.isolation.rows import Rows
 from ifrt_py.serving.isolation.subject import Sizes, Subject, small_sizes

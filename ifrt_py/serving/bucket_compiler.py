@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from ifrt_py.client import Client
 from ifrt_py.core import checks
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import CompileError, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.core.events import note_compile
-from ifrt_py.executable import LoadedExecutable, warm_up
 from ifrt_py.program import Program
+from ifrt_py.runtime.client import Client
+from ifrt_py.runtime.executable import LoadedExecutable, warm_up
 from ifrt_py.serving import open_program
 from ifrt_py.serving.layout import UNUSUAL, Bucket, Layout
 from ifrt_py.serving.output_shapes import OutputShapes

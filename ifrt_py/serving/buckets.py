@@ -9,15 +9,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_py.client import Client
 from ifrt_py.core import checks
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.executable import LoadedExecutable, record_refusal, warm_up
-from ifrt_py.held_request import as_one_request
 from ifrt_py.program import Program
+from ifrt_py.runtime.client import Client
+from ifrt_py.runtime.executable import LoadedExecutable, record_refusal, warm_up
+from ifrt_py.runtime.held_request import as_one_request
 from ifrt_py.serving.bucket_compiler import BucketCompiler, OpenCompiler, Progress
 from ifrt_py.serving.isolation.cuts import Cut
 from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Padding

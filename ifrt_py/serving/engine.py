@@ -10,14 +10,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_py.client import Client
 from ifrt_py.core import checks
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.device import device_label
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.executable import record_refusal
-from ifrt_py.request import request
+from ifrt_py.runtime.client import Client
+from ifrt_py.runtime.executable import record_refusal
+from ifrt_py.runtime.request import request
 from ifrt_py.serving.bucket_compiler import Progress
 from ifrt_py.serving.buckets import checked_progress
 from ifrt_py.serving.fair_backlog import backlog_of

@@ -11,9 +11,9 @@ from ifrt_py.core import outcomes
 from ifrt_py.core.custom_options import PROFILING_KEY
 from ifrt_py.core.errors import DeadlineExceededError, Error, ExecutionError
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.executable import LoadedExecutable, can_cancel
-from ifrt_py.held_request import HeldRequest
-from ifrt_py.request import Request
+from ifrt_py.runtime.executable import LoadedExecutable, can_cancel
+from ifrt_py.runtime.held_request import HeldRequest
+from ifrt_py.runtime.request import Request
 from ifrt_py.serving.layout import Bucket, Item
 from ifrt_py.system.latch import Latch
 

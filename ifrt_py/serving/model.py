@@ -9,7 +9,7 @@ import numpy as np
 from ifrt_py.core import arguments, conditions, python_values
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.executable import LoadedExecutable
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving import open_program
 from ifrt_py.serving.isolation.proof import Proof
 from ifrt_py.serving.isolation.subject import Subject

@@ -9,9 +9,9 @@ import attrs
 from ifrt_py.core import dimensions
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.executable import LoadedExecutable
 from ifrt_py.program import Program
 from ifrt_py.program.onnx.model import describe
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.isolation import shapes
 from ifrt_py.serving.layout import Layout
 from ifrt_py.serving.padded import Padded

@@ -11,7 +11,7 @@ from ifrt_py.core import arguments, checks
 from ifrt_py.core.device import device_label
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.executable import LoadedExecutable, record_refusal
+from ifrt_py.runtime.executable import LoadedExecutable, record_refusal
 from ifrt_py.serving.batching import Batching, batched, filled_in, in_common, why_alone
 from ifrt_py.serving.buckets import Buckets, buckets_model
 from ifrt_py.serving.fair_backlog import backlog_of

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from ifrt_py.core.errors import Error, ExecutionError, ResourceExhaustedError
-from ifrt_py.result import ExecuteResult
+from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.job import Job
 from ifrt_py.serving.layout import Bucket
 from ifrt_py.serving.scheduler import Scheduler

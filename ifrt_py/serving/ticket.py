@@ -5,7 +5,7 @@ from typing import Any
 
 from ifrt_py.core import checks
 from ifrt_py.core.errors import CancelledError, DeadlineExceededError
-from ifrt_py.held_request import HeldRequest
+from ifrt_py.runtime.held_request import HeldRequest
 from ifrt_py.serving.job import Outcome
 
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_py.client import Client
-from ifrt_py.executable import LoadedExecutable
 from ifrt_py.program.program import leading_pytrees
+from ifrt_py.runtime.client import Client
+from ifrt_py.runtime.executable import LoadedExecutable
 
 
 class Weights:

@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from ifrt_py import Client, get_client, registry
-from ifrt_py.backend import Conformance, Gap
+from ifrt_py import Client, get_client
+from ifrt_py.backend import Conformance, Gap, registry
 from ifrt_py.testing.report import CaseId
 
 

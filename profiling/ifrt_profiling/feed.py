@@ -2,13 +2,13 @@
 
 from typing import get_args
 
-from ifrt_py.client import backend_of, feed_of
 from ifrt_py.core.ambient import AMBIENT, REQUEST
 from ifrt_py.core.events import Compile, CompileKind, Event, RequestEnd, counts_as_loss
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text
-from ifrt_py.execution.request_state import RequestState
-from ifrt_py.observe.feed import Feed
-from ifrt_py.request import end_as
+from ifrt_py.runtime.client import backend_of, feed_of
+from ifrt_py.runtime.events.feed import Feed
+from ifrt_py.runtime.execution.request_state import RequestState
+from ifrt_py.runtime.request import end_as
 
 COMPILE_KINDS = get_args(CompileKind)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from ifrt_py.cli import main
+from ifrt_cli import main
 
 MODEL = """func.func @model(%x: tensor<3xf32>, %y: tensor<3xf32>) -> tensor<3xf32> {
   %0 = stablehlo.add %x, %y : tensor<3xf32>

@@ -60,7 +60,7 @@ def test_a_write_that_fails_keeps_the_old_output(ifrt_command, python):
     said = python("""
         import resource
         from click.testing import CliRunner
-        from ifrt_py.cli import main
+        from ifrt_cli import main
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (150, resource.RLIM_INFINITY))
         line = "run model.mlir -b reference -i x.npy -i y.npy -o out.npz"

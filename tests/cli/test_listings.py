@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ifrt_cli import COMMANDS
 from ifrt_py.backend import Conformance, Gap
-from ifrt_py.cli import COMMANDS
 from ifrt_reference import ReferenceBackend
 from own_backends import options_set, registered
 
@@ -21,7 +21,7 @@ def test_help_does_not_wait_for_jax(python):
     said = python(
         """
         import atexit, sys
-        from ifrt_py.cli import main
+        from ifrt_cli import main
         atexit.register(lambda: print("jax" in sys.modules))
         main(["--help"])
     """,
@@ -38,7 +38,7 @@ def test_devices_shows_why_a_backend_is_broken_and_still_lists_the_rest(tmp_path
         "[ifrt_py.backends]\ncracked = cracked:Backend"
     )
     said = subprocess.check_output(
-        [sys.executable, "-m", "ifrt_py.cli", "devices"],
+        [sys.executable, "-m", "ifrt_cli", "devices"],
         env={**os.environ, "PYTHONPATH": str(tmp_path)},
         text=True,
     )

@@ -21,7 +21,7 @@ def test_the_package_installs_and_passes_as_generated(ifrt_command):
         return done.stdout
 
     python("-m", "pip", "install", "--no-deps", "--target", site, "./ifrt-my-npu")
-    assert "my-npu.log_products" in python("-m", "ifrt_py.cli", "options", "my-npu")
+    assert "my-npu.log_products" in python("-m", "ifrt_cli", "options", "my-npu")
     assert "2 passed" in python("-m", "pytest", cwd="ifrt-my-npu")
 
 

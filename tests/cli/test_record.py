@@ -17,7 +17,7 @@ import ifrt_profiling
 
 pytestmark = pytest.mark.slow
 
-RECORD = [sys.executable, "-P", "-m", "ifrt_py.cli", "record"]
+RECORD = [sys.executable, "-P", "-m", "ifrt_cli", "record"]
 WORK = """
     import jax, numpy as np
 

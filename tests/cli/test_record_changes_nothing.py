@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).with_name("record_cases.py")
 EXPECTED = {name: facts for name, (_, facts) in runpy.run_path(SCRIPT)["CASES"].items()}
-PREFIXES = {"plain": [], "recorded": [sys.executable, "-m", "ifrt_py.cli", "record", "--"]}
+PREFIXES = {"plain": [], "recorded": [sys.executable, "-m", "ifrt_cli", "record", "--"]}
 
 
 @contextlib.contextmanager

@@ -83,7 +83,8 @@ def test_serving_profiling_and_the_command_line_import_no_jax(python, tmp_path):
     np.savez(tmp_path / "in.npz", x=ROW)
     code = """
         import sys, numpy as np, ifrt_profiling, ifrt_py as ifrt
-        from ifrt_py import cli, serving
+        import ifrt_cli as cli
+        from ifrt_py import serving
         client, x = ifrt.get_client("onnxruntime"), np.ones((1, 3), "f4")
         program = ifrt.Program.load("shares.onnx")
         cache = ifrt.CompileOptions(cache=ifrt.CompileCache("cache"))

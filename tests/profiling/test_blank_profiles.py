@@ -6,7 +6,7 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, keyed
 from ifrt_py import testing
-from ifrt_py.client import backend_of
+from ifrt_py.runtime.client import backend_of
 from ifrt_xla import jaxlib_api
 from ifrt_xla.tracing import events
 

@@ -12,10 +12,10 @@ from click.testing import CliRunner
 import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
+from ifrt_cli import main
 from ifrt_profiling import Ledger, Sampler, Trace, billing
 from ifrt_profiling.entries import Entry
 from ifrt_py import backend
-from ifrt_py.cli import main
 
 MS = 10**6
 

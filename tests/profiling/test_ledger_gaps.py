@@ -13,9 +13,9 @@ import ifrt_profiling
 import ifrt_py as ifrt
 import toy_model as toy
 from gates import PATIENCE, keyed
+from ifrt_cli import main
 from ifrt_profiling import Gaps, Ledger, ledger_lines
 from ifrt_py import serving
-from ifrt_py.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -10,10 +10,10 @@ from playwright.sync_api import expect
 import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
+from ifrt_cli import main
 from ifrt_profiling.entries import Entry
 from ifrt_profiling.text import duration_text
 from ifrt_py import serving
-from ifrt_py.cli import main
 
 pytestmark = pytest.mark.slow
 

@@ -14,11 +14,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Callback, keyed
+from ifrt_cli import main
 from ifrt_profiling import Ledger
 from ifrt_profiling.opentelemetry import SpanExporter
 from ifrt_profiling.perfetto import write_perfetto
 from ifrt_profiling.prometheus import PrometheusExporter
-from ifrt_py.cli import main
 
 
 def test_every_file_with_requests_is_for_its_owner_alone(client, tmp_path, request):

@@ -14,10 +14,10 @@ import numpy as np
 import ifrt_profiling
 import ifrt_py as ifrt
 import onnx_models
+from ifrt_cli import array_files
 from ifrt_profiling import loading, report, requests
-from ifrt_py.cli import array_files
+from ifrt_py.backend.registry import option_sources
 from ifrt_py.program import archive
-from ifrt_py.registry import option_sources
 
 TESTS = Path(__file__).parent.parent
 X = np.ones((2, 3), np.float32)

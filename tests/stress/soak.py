@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ifrt_py.execution import fast_path, member
+from ifrt_py.runtime.execution import fast_path, member
 from ifrt_py.serving import fair_share
 from ifrt_xla import run_id
 from stress.workload import Workload

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ifrt_py as ifrt
-from ifrt_py import backend_options
+from ifrt_py.backend.registry import options as backend_options
 from stress import fuzz, readers
 
 

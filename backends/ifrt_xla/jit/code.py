@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ifrt_py import adoption
 from ifrt_py.backend import Launch
 from ifrt_py.core import custom_calls
+from ifrt_py.runtime import adoption
 from ifrt_xla import callbacks, jaxlib_api, probes, run_id, shortcut
 from ifrt_xla.jit import jax_internals
 from ifrt_xla.timing import platforms, timer

@@ -14,7 +14,8 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from ifrt_py import UnimplementedError, adoption
+from ifrt_py import UnimplementedError
+from ifrt_py.runtime import adoption
 from ifrt_xla import jaxlib_api, mlir, native, probes, run_id, scheduled_probes
 from ifrt_xla.jit import jax_internals
 from ifrt_xla.jit.code import Code

@@ -12,8 +12,9 @@ from typing import Any
 import attrs
 import jax
 
-from ifrt_py import Client, Error, adoption, default_client
+from ifrt_py import Client, Error, default_client
 from ifrt_py.program import recompiles
+from ifrt_py.runtime import adoption
 from ifrt_py.system.once import once
 from ifrt_xla.jit import jax_internals
 from ifrt_xla.jit.code import Code, function_name

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ifrt_py.client import Client
 from ifrt_py.core import custom_calls
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import Error
-from ifrt_py.executable import LoadedExecutable, remembered
 from ifrt_py.program import Program
+from ifrt_py.runtime.client import Client
+from ifrt_py.runtime.executable import LoadedExecutable, remembered
 from ifrt_py.serving.generation.programs import Programs, Shape
 from ifrt_py.serving.generation.sizes import round_up
 from ifrt_py.serving.isolation import comparing, probes

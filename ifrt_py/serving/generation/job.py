@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from ifrt_py.core.errors import CancelledError, DeadlineExceededError, Error, ExecutionError
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.executable import LoadedExecutable
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.job import Job, Stage, failure_like
 from ifrt_py.serving.layout import Item
 from ifrt_py.serving.scheduler import Scheduler

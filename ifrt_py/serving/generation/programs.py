@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ifrt_py.client import Client
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.executable import LoadedExecutable
 from ifrt_py.program import Program
+from ifrt_py.runtime.client import Client
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.bucket_compiler import Progress
 from ifrt_py.serving.generation.sampling import next_tokens
 from ifrt_py.serving.generation.sizes import Sizes

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ifrt_py.result import ExecuteResult
+from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.generation.device_state import DeviceState
 from ifrt_py.serving.generation.job import Generation, Line
 from ifrt_py.serving.generation.programs import Programs, Shape

@@ -11,7 +11,7 @@ import numpy as np
 from ifrt_py.core import arguments
 from ifrt_py.core.array import HostArray
 from ifrt_py.core.errors import Error
-from ifrt_py.request import request
+from ifrt_py.runtime.request import request
 from ifrt_py.serving.isolation.cuts import Cut, cut_out
 from ifrt_py.serving.isolation.subject import Sizes, Subject
 from ifrt_py.serving.isolation.values import DType

@@ -11,8 +11,8 @@ import numpy as np
 from ifrt_py.core import custom_calls, dimensions
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.compile_options import CompileOptions
-from ifrt_py.executable import remembered
 from ifrt_py.program import Program
+from ifrt_py.runtime.executable import remembered
 from ifrt_py.serving.isolation import terms, values
 from ifrt_py.serving.isolation.run import Interpreter, Run, UndecidedError
 from ifrt_py.serving.isolation.values import Constant, Value

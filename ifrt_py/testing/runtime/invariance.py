@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from ifrt_py import Client, ExecuteOptions, InvalidArgumentError, custom_options
-from ifrt_py.client import backend_of
+from ifrt_py.runtime.client import backend_of
 from ifrt_py.testing.runtime import programs, strategies
 from ifrt_py.testing.runtime.check import Check, expect, expect_equal, expect_values, output
 from ifrt_py.testing.runtime.streams import expect_in_order

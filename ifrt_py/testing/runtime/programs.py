@@ -10,7 +10,8 @@ import functools
 import attrs
 import numpy as np
 
-from ifrt_py import Client, Program, UnavailableError, registry
+from ifrt_py import Client, Program, UnavailableError
+from ifrt_py.backend import registry
 from ifrt_py.core.array import HostArray
 
 _LENGTH = 16

@@ -1,0 +1,6 @@
+"""`python -m ifrt_cli` is `ifrt`."""
+
+from ifrt_cli import main
+
+if __name__ == "__main__":
+    main(prog_name="ifrt")

@@ -1,0 +1,35 @@
+"""`ifrt explain`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from ifrt_cli.display import Progress, echo_json, echo_notes, json_option
+from ifrt_profiling import explanation, file_marks, loading, requests, rotation
+
+
+@click.command("explain")
+@click.argument(
+    "files", nargs=-1, required=True, metavar="FILE...", type=click.Path(path_type=Path)
+)
+@click.option("--key", required=True, help="The request's profiling key. The latest one counts.")
+@click.option("--by", default="tenant", show_default=True, help="The option that names tenants.")
+@json_option
+def command(files: tuple[Path, ...], key: str, by: str, as_json: bool) -> None:
+    """Say why one request was slow, from ledgers and traces.
+
+    \b
+    Example:
+      ifrt explain ledger.jsonl* samples.json --key req-42
+    """
+    echo_notes(rotation.remarks(files))  # first, as the key may be in one of those
+    with Progress(f"reading {', '.join(map(str, files))}"):
+        books = loading.load_books(*files)
+        request = requests.latest_with(books, requests.typed_key(books, key))
+        why = explanation.explain(books, request, by)
+    if as_json:  # an option may be NaN, which strict JSON has only as text
+        echo_json(json.loads(json.dumps(explanation.to_json(why, by)), parse_constant=str))
+    else:
+        click.echo(why)
+    echo_notes(file_marks.remarks(books.gaps))

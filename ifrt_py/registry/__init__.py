@@ -1,5 +1,0 @@
-"""The backends that this process knows, and the current values of their options."""
-
-from ifrt_py.registry.backends import find, names, register_backend
-
-__all__ = ["find", "names", "register_backend"]

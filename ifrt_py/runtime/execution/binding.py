@@ -1,0 +1,81 @@
+"""A program's code together with its bound arguments."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ifrt_py.core.array import Array
+from ifrt_py.runtime.execution.arguments import Arguments
+from ifrt_py.runtime.execution.packed_array import PackedArray, in_forms
+from ifrt_py.runtime.execution.variants import Variant, Variants
+
+
+@attrs.frozen
+class Binding:
+    """What a `LoadedExecutable` runs.
+
+    Attributes:
+        arrays: One for each bound input of the program.
+        packable: How many of them, from the first, the backend was asked to pack.
+    """
+
+    variants: Variants
+    arrays: tuple[Array, ...] = ()
+    packable: int = 0
+
+    @property
+    def variant(self) -> Variant:
+        return self.variants.packing(self.packable)
+
+    def arguments(self) -> Arguments:
+        """For the variant, whose own inputs are the forms of the arrays."""
+        variant, arrays = self.variant, self.arrays
+        forms = [
+            array.forms[layout, variant.executable.input_placement(place)]
+            if isinstance(array := arrays[index], PackedArray)
+            else array
+            for place, (index, layout) in enumerate(variant.inputs)
+        ]
+        bound = (*forms, *arrays[self.packable :])
+        return Arguments(self.variants.client.backend, variant.executable, bound)
+
+    def extended(self, leaves: Sequence[Any], *, pack: bool) -> "Binding":
+        """With more bound arguments. If `pack`, all of them may be packed, the earlier ones too."""
+        count = len(self.arrays) + len(leaves) if pack else self.packable
+        return self._of([*self.arrays, *self._checked(leaves)], count)
+
+    def replaced(self, leaves: Sequence[Any]) -> "Binding":
+        """With other bound arguments, and the same code."""
+        return self._of(Binding(self.variants)._checked(leaves), self.packable)
+
+    def _checked(self, leaves: Sequence[Any]) -> list[Any]:
+        plain = Arguments(self.variants.client.backend, self.variants.plain.executable, self.arrays)
+        # A packed array is checked by its type alone, so that it need not be unpacked.
+        packed = {
+            index: leaf
+            for index, leaf in enumerate(leaves)
+            if isinstance(leaf, PackedArray) and not leaf.is_deleted()
+        }
+        shown = [
+            np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) if index in packed else leaf
+            for index, leaf in enumerate(leaves)
+        ]
+        return [packed.get(i, checked) for i, checked in enumerate(plain.check_leading(shown))]
+
+    def _of(self, checked: list[Any], packable: int) -> "Binding":
+        backend, variant = self.variants.client.backend, self.variants.packing(packable)
+        forms = collections.defaultdict(list)
+        for place, (index, layout) in enumerate(variant.inputs):
+            forms[index].append((layout, variant.executable.input_placement(place)))
+        for index, value in enumerate(checked):
+            has_forms = isinstance(value, PackedArray) and index in forms
+            if has_forms or any(layout is not None for layout, _ in forms.get(index, ())):
+                checked[index] = in_forms(backend, value, forms[index])
+            elif isinstance(value, PackedArray):
+                checked[index] = np.asarray(value)
+        placed = Arguments(backend, self.variants.plain.executable).on_device(checked)
+        self.variants.plain.executable.note_bound(placed)
+        return Binding(self.variants, tuple(placed), packable)

@@ -1,0 +1,83 @@
+"""The code of one program: as it was compiled, and as it is compiled again for packed weights."""
+
+import threading
+import time
+
+import attrs
+
+from ifrt_py.backend import Executable
+from ifrt_py.backend.base import calling_backend
+from ifrt_py.backend.packing import Layout
+from ifrt_py.core.errors import CompileError
+from ifrt_py.core.events import CompileKind, note_compile
+from ifrt_py.program.archive import Archive
+from ifrt_py.runtime.compilation import compiler, saving
+from ifrt_py.runtime.compilation.compilation import Compilation
+from ifrt_py.runtime.execution.client_state import ClientState
+from ifrt_py.runtime.execution.info import ExecutableInfo
+
+
+@attrs.frozen
+class Variant:
+    """One of them. Its first `inputs` are as `Packing` describes them."""
+
+    compilation: Compilation
+    executable: Executable
+    info: ExecutableInfo
+    inputs: tuple[tuple[int, Layout | None], ...] = ()
+
+
+class Variants:
+    """It has at most one for each number of bound arguments, and each is compiled once."""
+
+    def __init__(self, client: ClientState, built: compiler.Built) -> None:
+        self.client, self._saved = client, built.packed
+        self.plain = self._variant(built, ())
+        self._made = {0: self.plain}
+        self._compiling = threading.RLock()
+
+    def packing(self, count: int) -> Variant:
+        """The code for when the first `count` inputs may be packed."""
+        if count not in self._made:
+            began = time.monotonic_ns()
+            kind: CompileKind = "wait"
+            try:
+                with self._compiling:
+                    if count not in self._made:
+                        kind = "compile"
+                        self._made[count], kind = self._compile(count)
+            finally:
+                note_compile(kind, self.plain.info.name, began, self.client)
+        return self._made[count]
+
+    def to_archive(self) -> Archive:
+        """See `LoadedExecutable.save`."""
+        packed = dict(self._saved)
+        for variant in self._made.copy().values():
+            is_packed = variant.executable is not self.plain.executable
+            if is_packed and (native := variant.executable.serialize()) is not None:
+                packed[variant.compilation.cache_key()] = native
+        return saving.to_archive(self.plain.compilation, self.plain.executable, packed)
+
+    def _compile(self, count: int) -> tuple[Variant, CompileKind]:
+        plain = self.plain.compilation
+        backend, program = plain.backend, plain.program
+        failure = f"{program.name}: backend {backend.name!r} could not pack its weights"
+        with calling_backend(plain.values, CompileError, failure):
+            packing = backend.packing(program, count)
+        if packing is None:
+            as_they_are = tuple((index, None) for index in range(count))
+            return attrs.evolve(self.plain, inputs=as_they_are), "compile"
+        built = compiler.build(plain.packed(packing, count), self._saved)
+        return self._variant(built, packing.inputs), built.kind
+
+    def _variant(
+        self, built: compiler.Built, inputs: tuple[tuple[int, Layout | None], ...]
+    ) -> Variant:
+        client, compilation, executable = self.client, built.compilation, built.executable
+        client.settings.executables.add(executable)
+        client.tell_of_observers(executable)
+        name, devices = compilation.program.name, compilation.options.devices or ()
+        info = ExecutableInfo.of(name, devices, client, compilation.values)
+        info.cancellable = executable.cancellable
+        return Variant(compilation, executable, info, inputs)
