@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import ifrt_py as ifrt
 from benchmarks.harness import Row, duration
-from ifrt_profiling.ledger_file import LedgerFile
+from ifrt_profiling.store.ledger_file import LedgerFile
 
 RECORDS = 1_000_000
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from ifrt_cli.display import Progress, echo_json, echo_notes, json_option
-from ifrt_profiling import explanation, file_marks, loading, requests, rotation
+from ifrt_profiling.analysis import explanation, loading, requests
+from ifrt_profiling.store import file_marks, rotation
 
 
 @click.command("explain")

@@ -13,7 +13,7 @@ import click
 
 from ifrt_cli import recording
 from ifrt_cli.display import echo_notes
-from ifrt_profiling import ledger_file
+from ifrt_profiling.store import ledger_file
 
 _PYTHON = r"(?:\S*/)?python[\d.]*"
 _HAS_HOOK = "import sys; sys.exit('_ifrt_record' not in sys.modules)"

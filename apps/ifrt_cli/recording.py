@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Protocol
 
 from ifrt_cli import last_calls
-from ifrt_profiling.ledger_file import LedgerFile
-from ifrt_profiling.ledger_writer import LedgerWriter
+from ifrt_profiling.collect.ledger_writer import LedgerWriter
+from ifrt_profiling.store.ledger_file import LedgerFile
 from ifrt_py import Client
 from ifrt_py.runtime.client import ON_NEW_CLIENT
 from ifrt_py.system import threads

@@ -6,8 +6,9 @@ import click
 
 import ifrt_profiling
 from ifrt_cli.display import Progress, echo_json, echo_notes, json_option
-from ifrt_profiling import file_marks, loading, requests, rotation
+from ifrt_profiling.analysis import loading, requests
 from ifrt_profiling.report import figures, page, terminal
+from ifrt_profiling.store import file_marks, rotation
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 

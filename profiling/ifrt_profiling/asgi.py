@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import ifrt_py as ifrt
-from ifrt_profiling import error_replies
+from ifrt_profiling.collect import error_replies
 from ifrt_profiling.feed import AMBIENT, REQUEST, Outcome, end_as, error_text
 
 MAX_HEADER_CHARACTERS = 512

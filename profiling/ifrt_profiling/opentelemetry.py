@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from ifrt_profiling.analysis.stragglers import straggler
 from ifrt_profiling.asgi import ARRIVED_NS
-from ifrt_profiling.checks import checked_client, option_names
-from ifrt_profiling.exporter import Exporter, encodable
+from ifrt_profiling.collect.checks import checked_client, option_names
+from ifrt_profiling.collect.exporter import Exporter, encodable
 from ifrt_profiling.extras import MissingExtraError
 from ifrt_profiling.feed import RequestEnd, RequestState, feed_of
-from ifrt_profiling.merged_steps import PROMPT_TOKENS
-from ifrt_profiling.stragglers import straggler
+from ifrt_profiling.store.merged_steps import PROMPT_TOKENS
 from ifrt_py import (
     PROFILING_KEY,
     Client,

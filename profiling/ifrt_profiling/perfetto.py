@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-from ifrt_profiling import timeline
+from ifrt_profiling.analysis import timeline
+from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.extras import MissingExtraError
 from ifrt_profiling.text import option_text
-from ifrt_profiling.traces import Trace
 from ifrt_py.system import files
 
 try:

@@ -13,8 +13,9 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
 from ifrt_cli import main
-from ifrt_profiling import Ledger, Sampler, Trace, billing
-from ifrt_profiling.entries import Entry
+from ifrt_profiling import Ledger, Sampler, Trace
+from ifrt_profiling.analysis import billing
+from ifrt_profiling.store.entries import Entry
 from ifrt_py import backend
 
 MS = 10**6

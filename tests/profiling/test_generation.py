@@ -12,8 +12,8 @@ import toy_model as toy
 from gates import PATIENCE, keyed
 from ifrt_profiling import report
 from ifrt_profiling.feed import RequestEnd
-from ifrt_profiling.merged_steps import StepMerger
 from ifrt_profiling.opentelemetry import SpanExporter
+from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_py import serving
 
 MS = 10**6

@@ -14,7 +14,8 @@ import ifrt_py as ifrt
 import toy_model as toy
 from gates import PATIENCE, keyed
 from ifrt_cli import main
-from ifrt_profiling import Gaps, Ledger, ledger_lines
+from ifrt_profiling import Gaps, Ledger
+from ifrt_profiling.store import ledger_lines
 from ifrt_py import serving
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import ifrt_profiling
 import ifrt_py as ifrt
-from ifrt_profiling import loading, report, requests
+from ifrt_profiling import report
+from ifrt_profiling.analysis import loading, requests
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSION_1, VERSION_2, VERSION_3 = ([f"ledger-v{n}.jsonl", f"trace-v{n}.json"] for n in (1, 2, 3))

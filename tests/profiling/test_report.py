@@ -12,8 +12,8 @@ from playwright.sync_api import expect
 import ifrt_profiling
 import ifrt_py as ifrt
 from ifrt_cli import main
-from ifrt_profiling.entries import Entry
 from ifrt_profiling.report import write_html
+from ifrt_profiling.store.entries import Entry
 
 
 def ifrt_report(*args):

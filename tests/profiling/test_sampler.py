@@ -8,7 +8,8 @@ import pytest
 import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
-from ifrt_profiling import Sampler, sample_session
+from ifrt_profiling import Sampler
+from ifrt_profiling.collect import session
 from ifrt_py import serving
 
 
@@ -106,10 +107,10 @@ def test_ops_waits_for_a_request_that_is_still_queued(client):
 
 def test_a_sample_that_outgrows_its_memory_is_skipped_and_counted(client, model, monkeypatch):
     gate, stopped = Gate(client), threading.Event()
-    stop = sample_session.Session.stop
+    stop = session.Session.stop
     with Sampler(client) as sampler:
-        monkeypatch.setattr(sample_session.Session, "stop", lambda s: (stop(s), stopped.set()))
-        monkeypatch.setattr(sample_session, "MAX_GROWTH", 2**20)
+        monkeypatch.setattr(session.Session, "stop", lambda s: (stop(s), stopped.set()))
+        monkeypatch.setattr(session, "MAX_GROWTH", 2**20)
         gate.hold("outgrows", profile=True)
         while not stopped.is_set():  # ops of others, which the profiler cannot leave out
             elsewhere = ifrt.ExecuteOptions(execution_stream_id=1)

@@ -82,7 +82,7 @@ def test_nested_ops_count_once_in_every_total(model):
     ops = trace.ops("many")
     (loop,) = (op for op in ops if op.kind == "while")
     inside = [op for op in ops if op is not loop and "while" in op.source]
-    assert loop.self_ns == loop.duration_ns - ifrt_profiling.op_totals.busy_ns(inside)
+    assert loop.self_ns == loop.duration_ns - ifrt_profiling.analysis.op_totals.busy_ns(inside)
     sums = {sum(trace.totals("many", by).values()) for by in ("op", "scope", "location", "device")}
     assert sums == {sum(op.self_ns for op in ops)}
     assert {"入口", "loop/step"} <= set(trace.totals("many", "scope"))

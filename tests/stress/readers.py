@@ -15,7 +15,8 @@ import ifrt_profiling
 import ifrt_py as ifrt
 import onnx_models
 from ifrt_cli import array_files
-from ifrt_profiling import loading, report, requests
+from ifrt_profiling import report
+from ifrt_profiling.analysis import loading, requests
 from ifrt_py.backend.registry import option_sources
 from ifrt_py.program import archive
 

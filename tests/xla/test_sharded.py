@@ -187,7 +187,7 @@ def test_the_device_that_others_waited_for_is_named_everywhere(client, tmp_path)
     assert ifrt_profiling.straggler(record) is times.pop("cpu:2")
     assert all(time.collective_ns > time.compute_ns for time in times.values())
 
-    trace = ifrt_profiling.Trace([ifrt_profiling.traces.Entry(record)])
+    trace = ifrt_profiling.Trace([ifrt_profiling.analysis.trace.Entry(record)])
     trace.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     lanes = [event["args"]["name"] for event in events if event["name"] == "thread_name"]

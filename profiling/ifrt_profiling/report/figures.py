@@ -5,10 +5,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_profiling import file_marks
-from ifrt_profiling.books import OK, STATES, UNFINISHED, Books
-from ifrt_profiling.columns import NONE, Column, totals
-from ifrt_profiling.summary import percentiles
+from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
+from ifrt_profiling.analysis.summary import percentiles
+from ifrt_profiling.store import file_marks
+from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.text import clock_text, counted, duration_text, foreign_ops_text
 
 

@@ -7,10 +7,10 @@ import string
 from collections.abc import Sequence
 from importlib import resources
 
-from ifrt_profiling.books import Books
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.requests import books_of
+from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.report.page_data import PageData
-from ifrt_profiling.requests import books_of
-from ifrt_profiling.traces import Trace
 from ifrt_py.system import files
 
 MAX_REQUESTS = 50_000

@@ -7,14 +7,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_profiling.books import OK, STATES, UNFINISHED, Books
-from ifrt_profiling.causes import CAUSES, Causes, Holders
-from ifrt_profiling.columns import NONE, Column, totals
-from ifrt_profiling.explanation import generation_text
-from ifrt_profiling.labels import Labels
+from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
+from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders
+from ifrt_profiling.analysis.explanation import generation_text
+from ifrt_profiling.analysis.labels import Labels
+from ifrt_profiling.analysis.request_ops import RequestOps, slower_than_usual
+from ifrt_profiling.analysis.stragglers import straggler
 from ifrt_profiling.report import figures
-from ifrt_profiling.request_ops import RequestOps, slower_than_usual
-from ifrt_profiling.stragglers import straggler
+from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.text import option_text
 from ifrt_py import PROFILING_KEY
 

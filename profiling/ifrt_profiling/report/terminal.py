@@ -4,17 +4,17 @@ import collections
 
 import numpy as np
 
-from ifrt_profiling import explanation
-from ifrt_profiling.books import OK, STATES, UNFINISHED, Books
-from ifrt_profiling.causes import CAUSES, Causes
-from ifrt_profiling.columns import Column
-from ifrt_profiling.labels import Labels
+from ifrt_profiling.analysis import explanation
+from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
+from ifrt_profiling.analysis.causes import CAUSES, Causes
+from ifrt_profiling.analysis.labels import Labels
+from ifrt_profiling.analysis.request_ops import RequestOps
+from ifrt_profiling.analysis.requests import books_of, latest_with
+from ifrt_profiling.analysis.stragglers import straggler
+from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.report import figures
-from ifrt_profiling.request_ops import RequestOps
-from ifrt_profiling.requests import books_of, latest_with
-from ifrt_profiling.stragglers import straggler
+from ifrt_profiling.store.columns import Column
 from ifrt_profiling.text import duration_text
-from ifrt_profiling.traces import Trace
 from ifrt_py import PROFILING_KEY, OptionValue
 from ifrt_py.core.tables import printable, table_text
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ifrt_profiling.entries import BLANK, Entry, is_blank, joined
+from ifrt_profiling.store.entries import BLANK, Entry, is_blank, joined
 from ifrt_py import ExecutionRecord, Op
 from ifrt_py.backend import Tracer
 

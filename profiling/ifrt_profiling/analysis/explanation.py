@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_profiling.books import Books, RequestSummary
-from ifrt_profiling.causes import CAUSES, Causes, Holders
-from ifrt_profiling.generation import Generation
-from ifrt_profiling.labels import Labels
-from ifrt_profiling.request_ops import OpTotal, RequestOps, slower_than_usual
+from ifrt_profiling.analysis.books import Books, RequestSummary
+from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders
+from ifrt_profiling.analysis.generation import Generation
+from ifrt_profiling.analysis.labels import Labels
+from ifrt_profiling.analysis.request_ops import OpTotal, RequestOps, slower_than_usual
 from ifrt_profiling.text import clock_text, counted, duration_text, identity
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 from ifrt_py.core.tables import printable

@@ -7,8 +7,8 @@ from typing import Any
 
 import attrs
 
-from ifrt_profiling.entries import Entry, Recording, across_hosts
-from ifrt_profiling.stragglers import straggler
+from ifrt_profiling.analysis.stragglers import straggler
+from ifrt_profiling.store.entries import Entry, Recording, across_hosts
 from ifrt_profiling.text import identity, option_text
 from ifrt_py import ExecutionRecord
 

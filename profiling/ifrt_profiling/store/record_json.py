@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ifrt_profiling.feed import COMPILE_KINDS, OUTCOMES, Compile, RequestEnd
-from ifrt_profiling.file_marks import FileMark, Stored
+from ifrt_profiling.store.file_marks import FileMark, Stored
 from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError, Op
 
 VERSION = 3

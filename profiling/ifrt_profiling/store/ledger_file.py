@@ -15,9 +15,9 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ifrt_profiling import ledger_lines, rotation
 from ifrt_profiling.feed import Compile, Event, RequestEnd
-from ifrt_profiling.file_marks import FileMark, Gaps
+from ifrt_profiling.store import ledger_lines, rotation
+from ifrt_profiling.store.file_marks import FileMark, Gaps
 from ifrt_py import Error, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.system import files
 from ifrt_py.system.once import once

@@ -4,10 +4,10 @@ import abc
 
 import numpy as np
 
-from ifrt_profiling import file_marks
-from ifrt_profiling.books import UNFINISHED, Books, RequestSummary
-from ifrt_profiling.explanation import Explanation, explain
-from ifrt_profiling.labels import Labels
+from ifrt_profiling.analysis.books import UNFINISHED, Books, RequestSummary
+from ifrt_profiling.analysis.explanation import Explanation, explain
+from ifrt_profiling.analysis.labels import Labels
+from ifrt_profiling.store import file_marks
 from ifrt_py import InvalidArgumentError, NotFoundError, OptionValue
 
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Sequence
 
 from ifrt_profiling.feed import Event, feed_of
-from ifrt_profiling.ledger_file import LedgerFile
-from ifrt_profiling.merged_steps import StepMerger
+from ifrt_profiling.store.ledger_file import LedgerFile
+from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_py import Client, Error
 
 # A step waits for later ones for at most the sum of these two.

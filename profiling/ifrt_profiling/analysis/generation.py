@@ -3,8 +3,8 @@
 import attrs
 import numpy as np
 
-from ifrt_profiling.columns import NONE, Column, Columns, totals
-from ifrt_profiling.merged_steps import PROMPT_TOKENS, STEPS, TOKENS
+from ifrt_profiling.store.columns import NONE, Column, Columns, totals
+from ifrt_profiling.store.merged_steps import PROMPT_TOKENS, STEPS, TOKENS
 
 _COUNTERS = ((STEPS, 1), (PROMPT_TOKENS, NONE), (TOKENS, 0))  # with their defaults
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ifrt_profiling.stragglers import straggler
+from ifrt_profiling.analysis.stragglers import straggler
 from ifrt_profiling.text import option_text
 from ifrt_py import PROFILING_KEY, ExecutionRecord
 from ifrt_py.system import files

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
-from ifrt_profiling.books import Books
-from ifrt_profiling.entries import Entry
-from ifrt_profiling.op_totals import scope_of
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.op_totals import scope_of
+from ifrt_profiling.store.entries import Entry
 from ifrt_py import Op
 
 MAX_REFERENCES = 64

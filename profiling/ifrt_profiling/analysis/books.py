@@ -8,12 +8,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_profiling import billing
-from ifrt_profiling.columns import NONE, Column, Columns, ranges, totals
-from ifrt_profiling.entries import Entry
+from ifrt_profiling.analysis import billing
+from ifrt_profiling.analysis.generation import Generation, Generations
 from ifrt_profiling.feed import OUTCOMES, Compile
-from ifrt_profiling.file_marks import gaps_of
-from ifrt_profiling.generation import Generation, Generations
+from ifrt_profiling.store.columns import NONE, Column, Columns, ranges, totals
+from ifrt_profiling.store.entries import Entry
+from ifrt_profiling.store.file_marks import gaps_of
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 
 STATES = (*OUTCOMES, "unfinished")

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ifrt_profiling.columns import Codes
+from ifrt_profiling.store.columns import Codes
 from ifrt_profiling.text import option_text
 
 NO_VALUE = "(none)"

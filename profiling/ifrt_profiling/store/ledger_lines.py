@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from ifrt_profiling import record_json
-from ifrt_profiling.file_marks import Stored
+from ifrt_profiling.store import record_json
+from ifrt_profiling.store.file_marks import Stored
 
 MARK = "ifrt_ledger"
 _LINE_START = f'{{"{MARK}":'

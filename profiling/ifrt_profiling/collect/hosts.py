@@ -6,10 +6,10 @@ from typing import Protocol
 
 import attrs
 
-from ifrt_profiling import trace_file
-from ifrt_profiling.entries import Entry
-from ifrt_profiling.ledger import Ledger, kept_events
-from ifrt_profiling.traces import Trace, events_of, made_of
+from ifrt_profiling.analysis import trace_file
+from ifrt_profiling.analysis.trace import Trace, events_of, made_of
+from ifrt_profiling.collect.ledger import Ledger, kept_events
+from ifrt_profiling.store.entries import Entry
 from ifrt_py import ExecutionRecord, Op
 
 

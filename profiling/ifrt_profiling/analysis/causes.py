@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ifrt_profiling.books import Books
-from ifrt_profiling.columns import NONE, Column, ranges, totals
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.store.columns import NONE, Column, ranges, totals
 from ifrt_py import PROFILING_KEY
 
 # A moment that has several causes counts for the last of them here.

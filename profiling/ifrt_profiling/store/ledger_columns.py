@@ -6,9 +6,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_profiling import ledger_lines, record_json
-from ifrt_profiling.columns import Columns
 from ifrt_profiling.feed import OUTCOMES
+from ifrt_profiling.store import ledger_lines, record_json
+from ifrt_profiling.store.columns import Columns
 
 _LONGEST_LINE = 8192  # a longer one might hold more custom options than is allowed
 _REQUIRED = object()

@@ -9,8 +9,8 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ifrt_profiling import ledger_lines, record_json
-from ifrt_profiling.file_marks import FileMark, Gaps, gaps_of
+from ifrt_profiling.store import ledger_lines, record_json
+from ifrt_profiling.store.file_marks import FileMark, Gaps, gaps_of
 from ifrt_profiling.text import counted
 from ifrt_py.system.files import OWNER_ONLY
 

@@ -6,17 +6,17 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_profiling.books import Books
-from ifrt_profiling.checks import checked_client
-from ifrt_profiling.columns import Columns
-from ifrt_profiling.entries import Entry
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.requests import Requests
+from ifrt_profiling.analysis.summary import Summary, summarize
+from ifrt_profiling.collect.checks import checked_client
+from ifrt_profiling.collect.ledger_writer import LedgerWriter
+from ifrt_profiling.collect.sampler import samples_of
 from ifrt_profiling.feed import Compile, Event, RequestEnd, counts_as_loss, feed_of
-from ifrt_profiling.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
-from ifrt_profiling.ledger_writer import LedgerWriter
-from ifrt_profiling.merged_steps import StepMerger
-from ifrt_profiling.requests import Requests
-from ifrt_profiling.sampler import samples_of
-from ifrt_profiling.summary import Summary, summarize
+from ifrt_profiling.store.columns import Columns
+from ifrt_profiling.store.entries import Entry
+from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
+from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_profiling.text import identity
 from ifrt_py import Client, ExecutionRecord, OptionValue
 from ifrt_py.core import checks

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ifrt_profiling.entries import Entry
 from ifrt_profiling.feed import Compile, Event, RequestEnd
-from ifrt_profiling.file_marks import FileMark, Stored
+from ifrt_profiling.store.entries import Entry
+from ifrt_profiling.store.file_marks import FileMark, Stored
 from ifrt_py import CustomOptions, ExecutionRecord
 
 Column: TypeAlias = npt.NDArray[Any]

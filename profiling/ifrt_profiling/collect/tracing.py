@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ifrt_profiling.checks import checked_client
-from ifrt_profiling.entries import BLANK, is_blank, joined
+from ifrt_profiling.analysis.trace import Trace, fill
+from ifrt_profiling.collect.checks import checked_client
 from ifrt_profiling.feed import Event, counts_as_loss, feed_of
+from ifrt_profiling.store.entries import BLANK, is_blank, joined
 from ifrt_profiling.text import foreign_ops_text
-from ifrt_profiling.traces import Trace, fill
 from ifrt_py import Client, ExecutionRecord, UnavailableError
 
 MAX_RECORDS = 1_000_000

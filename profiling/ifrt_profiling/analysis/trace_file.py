@@ -7,9 +7,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ifrt_profiling import record_json, timeline
-from ifrt_profiling.entries import Entry, Recording
-from ifrt_profiling.file_marks import Stored
+from ifrt_profiling.analysis import timeline
+from ifrt_profiling.store import record_json
+from ifrt_profiling.store.entries import Entry, Recording
+from ifrt_profiling.store.file_marks import Stored
 from ifrt_py.system import files
 
 MARK = "ifrt_trace"

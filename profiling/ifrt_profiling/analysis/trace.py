@@ -3,13 +3,13 @@
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 
-from ifrt_profiling import op_totals, trace_file
-from ifrt_profiling.books import Books
-from ifrt_profiling.columns import Columns
-from ifrt_profiling.entries import Entry, across_hosts, in_order
-from ifrt_profiling.file_marks import Gaps, Stored, gaps_of
-from ifrt_profiling.op_totals import Comparison
-from ifrt_profiling.requests import Requests
+from ifrt_profiling.analysis import op_totals, trace_file
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.op_totals import Comparison
+from ifrt_profiling.analysis.requests import Requests
+from ifrt_profiling.store.columns import Columns
+from ifrt_profiling.store.entries import Entry, across_hosts, in_order
+from ifrt_profiling.store.file_marks import Gaps, Stored, gaps_of
 from ifrt_profiling.text import foreign_ops_text, identity
 from ifrt_py import ExecutionRecord, FailedPreconditionError, NotFoundError, Op, OptionValue
 from ifrt_py.system import files

@@ -9,13 +9,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ifrt_profiling import ledger_columns, ledger_lines, record_json, trace_file
-from ifrt_profiling.books import Books
-from ifrt_profiling.columns import Columns
-from ifrt_profiling.entries import Entry
-from ifrt_profiling.file_marks import Stored
-from ifrt_profiling.requests import books_of
-from ifrt_profiling.traces import Trace, events_of, made_of
+from ifrt_profiling.analysis import trace_file
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.requests import books_of
+from ifrt_profiling.analysis.trace import Trace, events_of, made_of
+from ifrt_profiling.store import ledger_columns, ledger_lines, record_json
+from ifrt_profiling.store.columns import Columns
+from ifrt_profiling.store.entries import Entry
+from ifrt_profiling.store.file_marks import Stored
 from ifrt_py import DataLossError, ExecutionRecord, InvalidArgumentError
 from ifrt_py.system import files
 

@@ -9,12 +9,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_profiling.checks import checked_client
-from ifrt_profiling.entries import Entry
+from ifrt_profiling.analysis.trace import Trace, made_of
+from ifrt_profiling.collect.checks import checked_client
+from ifrt_profiling.collect.session import ADMIT_SECONDS, MAX_SECONDS, Sampled, Session
 from ifrt_profiling.feed import Compile, Event, RequestState, backend_of, feed_of
-from ifrt_profiling.sample_session import ADMIT_SECONDS, MAX_SECONDS, Sampled, Session
+from ifrt_profiling.store.entries import Entry
 from ifrt_profiling.text import identity
-from ifrt_profiling.traces import Trace, made_of
 from ifrt_py import (
     PROFILING_KEY,
     Client,

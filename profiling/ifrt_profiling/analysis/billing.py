@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ifrt_profiling.columns import Column
+from ifrt_profiling.store.columns import Column
 from ifrt_py import ExecutionRecord
 
 MAX_REMEMBERED_SPANS = 8192

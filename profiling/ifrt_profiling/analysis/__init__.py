@@ -1,0 +1,1 @@
+"""Works out the figures: requests, their bills, and the causes of their latency."""

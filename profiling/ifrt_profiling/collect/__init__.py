@@ -1,0 +1,1 @@
+"""Takes events from a running process: the ledger, trace sessions and the sampler."""
