@@ -33,12 +33,12 @@ from ifrt_py.core.errors import (
 )
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.core.op import Op
+from ifrt_py.core.program import Program
 from ifrt_py.core.record import DeviceTime, ExecutionRecord
-from ifrt_py.program import Program
+from ifrt_py.frontends.jax.jit import jit
 from ifrt_py.runtime.client import BackendStatus, Client, default_client, get_client, list_backends
 from ifrt_py.runtime.events.subscription import Subscription
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.runtime.jit import jit
 from ifrt_py.runtime.request import Request, request
 from ifrt_py.runtime.result import ExecuteResult
 

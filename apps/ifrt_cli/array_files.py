@@ -68,7 +68,7 @@ def _by_name(program: Program, given: Sequence[Given]) -> list[HostArray] | None
         name in wanted or (is_member and not re.fullmatch(r"(arr_|out)\d+", name))
         for name, _, is_member in given
     )
-    if program.format != "onnx" or not is_meant or len(named) < len(given):
+    if not program.signature.takes_names or not is_meant or len(named) < len(given):
         return None
     return arguments.in_order(program.name, wanted, named)
 

@@ -61,7 +61,9 @@ def command(
     program = parameters.load_program(path, arrays := array_files.read(input_paths))
     if not is_trusted:
         trust.check(program, path)
-    if program.format != "stablehlo":
+    from ifrt_py.frontends.stablehlo.payload import StableHloPayload
+
+    if not isinstance(program.payload, StableHloPayload):
         raise ifrt.UnimplementedError(
             f"{program.name} is ONNX, and compare takes only StableHLO; use ifrt run instead"
         )

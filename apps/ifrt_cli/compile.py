@@ -9,7 +9,7 @@ import ifrt_py as ifrt
 from ifrt_cli import array_files, parameters, trust
 from ifrt_cli.display import Progress, echo_json, json_option
 from ifrt_py.core.errors import not_found
-from ifrt_py.program import archive
+from ifrt_py.runtime import archive
 
 
 @click.command("compile")

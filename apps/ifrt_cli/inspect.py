@@ -1,6 +1,5 @@
 """`ifrt inspect`."""
 
-import collections
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,7 @@ import click
 from ifrt_cli import array_files, parameters, trust
 from ifrt_cli.display import echo_json, echo_notes, echo_table, json_option
 from ifrt_py import ArraySpec, Program
-from ifrt_py.program.contents import IncompleteError
-from ifrt_py.program.onnx import model as onnx_model
+from ifrt_py.frontends.stablehlo.errors import IncompleteError
 
 
 @click.command("inspect")
@@ -31,20 +29,17 @@ def command(
         program = parameters.load_program(path, array_files.read(input_paths))
         program = program if platform is None else program.for_platform(platform.lower())
         facts = _facts(program)
-        is_onnx = program.format == "onnx"
-        module = (program.text if text else None) if is_onnx else program.module()
-        facts["ops"] = onnx_model.op_counts(program.bytecode) if is_onnx else _op_counts(module)
+        listing = program.text if text else ""
     except IncompleteError as error:
-        facts, module = _facts_of_incomplete(error), error.module
-        facts["ops"] = _op_counts(module)
+        facts, listing = _facts_of_incomplete(error), str(error.module) if text else ""
     facts["native_code"], facts["other_platforms"] = trust.other_sections(path)
     if platform is None:
         others = facts["other_platforms"]
         echo_notes(f"{name} runs another program; see --platform {name}" for name in others)
     if as_json:
-        echo_json(facts | ({"text": str(module)} if text else {}))
+        echo_json(facts | ({"text": listing} if text else {}))
     elif text:
-        click.echo(str(module))
+        click.echo(listing)
     else:
         echo_table(_rows(facts))
 
@@ -68,15 +63,16 @@ def _facts(program: Program) -> dict[str, Any]:
         "outputs": described(program.outputs),
         "donated_inputs": list(program.donated_inputs),
         "custom_calls": sorted(program.custom_calls),
+        "ops": program.payload.op_counts(),
     }
 
 
 def _facts_of_incomplete(error: IncompleteError) -> dict[str, Any]:
     """Those of a module that lacks sizes or weights. An open size is None."""
-    from ifrt_py.program import entry, signature, stablehlo
+    from ifrt_py.frontends.stablehlo import entry, modules, signature
 
     def described(type_: Any) -> dict[str, Any]:
-        dtype = stablehlo.dtype_of(element := getattr(type_, "element_type", type_)) or element
+        dtype = modules.dtype_of(element := getattr(type_, "element_type", type_)) or element
         shape = [size if size >= 0 else None for size in getattr(type_, "shape", ())]
         return {"shape": shape, "dtype": str(dtype), "path": ""}
 
@@ -90,6 +86,7 @@ def _facts_of_incomplete(error: IncompleteError) -> dict[str, Any]:
         "outputs": list(map(described, main.type.results)),
         "donated_inputs": list(entry.donated_arguments(main)),
         "custom_calls": sorted(signature.custom_calls(error.module)),
+        "ops": modules.op_counts(error.module),
     }
 
 
@@ -104,11 +101,3 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, Any]]:
     rows += [("custom call", target) for target in facts["custom_calls"]]
     rows += [("native code", "not shown, and run only with --trust")] * facts["native_code"]
     return [*rows, *facts["ops"].items()]
-
-
-def _op_counts(module: Any) -> dict[str, int]:
-    from ifrt_py.program.stablehlo import walk
-
-    names = (op.name for op in walk(module.operation))
-    work = (name for name in names if not name.endswith((".func", ".return")))
-    return dict(collections.Counter(work).most_common())

@@ -32,8 +32,8 @@ def backend_name(given: str | None, program: ifrt.Program) -> str:
     """The backend that `--backend` means. A named one is not started: it may need options first."""
     if given is not None:
         return registry.find(given).name
-    if program.format == "onnx" and not os.environ.get("IFRT_BACKEND", "").strip():
-        return "onnxruntime"
+    if program.payload.default_backend and not os.environ.get("IFRT_BACKEND", "").strip():
+        return program.payload.default_backend
     with ifrt.get_client() as client:
         return client.name
 

@@ -14,7 +14,7 @@ from ifrt_cli.display import Progress, echo_json, json_option
 from ifrt_py.core import arguments
 from ifrt_py.core.array import HostArray, type_text
 from ifrt_py.core.errors import not_found
-from ifrt_py.program import archive
+from ifrt_py.runtime import archive
 
 _MOST_VALUES_IN_JSON = 10_000
 
@@ -125,7 +125,7 @@ def _echo_text(
     backend: str, program: ifrt.Program, outputs: Sequence[HostArray], record: ifrt.ExecutionRecord
 ) -> None:
     for index, (spec, array) in enumerate(zip(program.outputs, outputs, strict=True)):
-        name = f" ({spec.path})" if program.format == "onnx" else ""
+        name = f" ({spec.path})" if program.signature.takes_names else ""
         click.echo(f"out{index}{name}: {type_text(array.shape, array.dtype)}")
         click.echo(np.array2string(array, threshold=64))
     tags = "".join(f", {key}={value!r}" for key, value in record.custom_options.items())

@@ -14,9 +14,9 @@ _SLOWEST_BYTES_A_SECOND = 2**20
 
 def check(path: Path) -> None:
     """Refuses a file that ends or hangs the process that reads it."""
-    from ifrt_py.program import loading
+    from ifrt_py.frontends.files import is_binary_program
 
-    if not path.is_file() or not loading.is_binary_program(files.read_head(path)):
+    if not path.is_file() or not is_binary_program(files.read_head(path)):
         return
     seconds = _PATIENCE_SECONDS + path.stat().st_size / _SLOWEST_BYTES_A_SECOND
     with contextlib.suppress(subprocess.TimeoutExpired):

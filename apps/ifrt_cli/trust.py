@@ -6,8 +6,7 @@ from pathlib import Path
 import click
 
 from ifrt_py import FailedPreconditionError, Program
-from ifrt_py.program import archive
-from ifrt_py.system import own_options
+from ifrt_py.runtime import archive
 
 option = click.option(
     "--trust",
@@ -41,7 +40,5 @@ def other_sections(path: Path) -> tuple[bool, list[str]]:
 
 def _own_options(program: Program) -> list[str]:
     """The names of the `compiler_options` of the jitted function that it was made from."""
-    if program.format != "stablehlo" or own_options.NAME.encode() not in program.bytecode:
-        return []
     with archive.malformed_as_damaged(program.name):
-        return list(map(str, own_options.of(program.module())))
+        return list(map(str, program.payload.compiler_options()))

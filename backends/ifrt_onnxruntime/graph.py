@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ifrt_py.program.onnx.libraries import CRASH_WHEN_EMPTY
+from ifrt_py.frontends.onnx.libraries import CRASH_WHEN_EMPTY
 from ifrt_py.system.protobuf import Message, field
 
 OWN_FILE = "the model itself"

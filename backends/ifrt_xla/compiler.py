@@ -13,7 +13,6 @@ from jax.extend.mlir import ir
 
 from ifrt_py import CompileError, Program
 from ifrt_py.core import custom_calls
-from ifrt_py.system import own_options as carried
 from ifrt_py.system import reentry, source_paths
 from ifrt_py.system.protobuf import field
 from ifrt_xla import jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
@@ -156,7 +155,7 @@ class Compiler:
 
 def own_options(program: Program) -> dict[str, Any]:
     """The `compiler_options` of the jitted function that `program` was made from."""
-    return carried.of(program.module()) if carried.NAME.encode() in program.bytecode else {}
+    return program.payload.compiler_options()
 
 
 def _names_folders(code: Code) -> bool:

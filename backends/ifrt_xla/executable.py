@@ -7,7 +7,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
 import jax
 import numpy as np
 
@@ -30,7 +29,7 @@ class XlaExecutable(Executable):
         program = compiler.program
         if unstated := jaxlib_api.aliased_inputs(code.loaded) - set(program.donated_inputs):
             donated = tuple(sorted({*program.donated_inputs, *unstated}))
-            program = attrs.evolve(program, donated_inputs=donated)
+            program = program.with_signature(donated_inputs=donated)
         super().__init__(program)
         self.devices, self.local_devices = tuple(compiler.devices), code.loaded.local_devices()
         self.code = self._observed_code = code

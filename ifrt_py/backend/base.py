@@ -26,7 +26,7 @@ from ifrt_py.core.errors import (
     UnimplementedError,
     not_found,
 )
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 
 # The one set of option values that a constructor or a compile sees, whatever is set meanwhile.
 _PINNED_OPTIONS: ContextVar[Mapping[str, Setting] | None] = ContextVar("pinned", default=None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import attrs
 
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 
 
 def _words(words: str | Iterable[str]) -> tuple[str, ...]:

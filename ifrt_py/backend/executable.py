@@ -10,7 +10,7 @@ from ifrt_py.core import dimensions
 from ifrt_py.core.array import Array, ArraySpec
 from ifrt_py.core.device import Device
 from ifrt_py.core.errors import UnimplementedError
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 
 Admit: TypeAlias = Callable[[tuple[Any, ...], Launch], Any]
 Run: TypeAlias = Callable[[Any, Launch], list[Array]]

@@ -21,7 +21,7 @@ from ifrt_py.core.compile_options import CompileOptions, Setting
 from ifrt_py.core.device import Device
 from ifrt_py.core.errors import Error, InvalidArgumentError, NotFoundError, UnavailableError
 from ifrt_py.core.events import CompileKind, Event, note_compile
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.compilation.compiler import Compiler
 from ifrt_py.runtime.events.delivery import Delivery, Observer
 from ifrt_py.runtime.events.feed import Feed

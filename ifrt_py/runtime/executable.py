@@ -18,9 +18,9 @@ from ifrt_py.core.device import Device
 from ifrt_py.core.errors import FailedPreconditionError, InvalidArgumentError
 from ifrt_py.core.events import note_compile
 from ifrt_py.core.execute_options import ExecuteOptions, checked_options
-from ifrt_py.program import Program
-from ifrt_py.program.program import contents_of, signature_text
-from ifrt_py.program.pytrees import check_positional, pytrees_to_leaves, with_named
+from ifrt_py.core.program import Program
+from ifrt_py.core.pytrees import check_positional, pytrees_to_leaves, with_named
+from ifrt_py.core.signature import signature_text
 from ifrt_py.runtime.compilation import cache
 from ifrt_py.runtime.compilation.compilation import Compilation
 from ifrt_py.runtime.compilation.compiler import Built
@@ -61,7 +61,6 @@ class LoadedExecutable:
         "_bound_inputs",
         "_bound_parameters",
         "_compilation",
-        "_contents",
         "_dispatcher",
         "_fast",
         "_flat_parameters",
@@ -72,15 +71,15 @@ class LoadedExecutable:
         self._shared, variant = shared, binding.variant
         self._binding: Binding | None = binding
         self._compilation = variant.compilation
-        self._contents = contents = contents_of(shared.compilation.program)
+        signature = shared.compilation.program.signature
         self._bound_inputs, self._bound_parameters = len(binding.arrays), bound_parameters
-        rest = contents.parameters[bound_parameters:]
-        is_flat = all(each.is_leaf for each in rest) and "*" not in contents.parameter_names
+        rest = signature.parameters[bound_parameters:]
+        is_flat = all(each.is_leaf for each in rest) and "*" not in signature.parameter_names
         self._flat_parameters = len(rest) if is_flat else None
         arguments = binding.arguments()
         self._dispatcher: Dispatcher | None = Dispatcher(shared.client, variant.info, arguments)
         self._fast = fast_path.of(
-            self._dispatcher, self._flat_parameters is not None, contents.result.unflattener()
+            self._dispatcher, self._flat_parameters is not None, signature.result.unflattener()
         )
         shared.sharers.add(self)
         if shared.deleted:  # by another thread, while this one was binding
@@ -123,14 +122,14 @@ class LoadedExecutable:
 
     def flatten(self, /, *pytrees: Any, **named: Any) -> list[Any]:
         """The arguments of the original function, as the flat list that `execute` takes."""
-        program, skipped = self._contents, self._bound_parameters
+        program, skipped = self.program, self._bound_parameters
         check_positional(program, skipped + len(pytrees))
         given = with_named(program, skipped, pytrees, named) if named else pytrees
         return pytrees_to_leaves(program, skipped, given, whole=True)
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         """The flat outputs, in the structure that the original function returned."""
-        return self._contents.result.unflatten(outputs)
+        return self.program.signature.result.unflatten(outputs)
 
     def bind(self, *leading_pytrees: Any, pack: bool = False) -> "LoadedExecutable":
         """An executable whose first arguments are these, placed and checked once.
@@ -209,7 +208,7 @@ class LoadedExecutable:
     @property
     def name(self) -> str:
         """The program's name."""
-        return self._contents.name
+        return self.program.name
 
     @property
     def fingerprint(self) -> str:
@@ -309,8 +308,8 @@ class LoadedExecutable:
     def _bind(
         self, bind: Callable[[Sequence[Any]], Binding], skipped: int, pytrees: Sequence[Any]
     ) -> "LoadedExecutable":
-        check_positional(self._contents, skipped + len(pytrees))
-        leaves = pytrees_to_leaves(self._contents, skipped, pytrees, whole=False)
+        check_positional(self.program, skipped + len(pytrees))
+        leaves = pytrees_to_leaves(self.program, skipped, pytrees, whole=False)
         return LoadedExecutable(self._shared, bind(leaves), skipped + len(pytrees))
 
     def _release(self) -> None:
@@ -323,7 +322,7 @@ class LoadedExecutable:
         return self._unless_deleted(self._binding)
 
     def _unless_deleted(self, part: _Part | None) -> _Part:
-        self._shared.client.check_open(self._contents.name)
+        self._shared.client.check_open(self.program.name)
         if part is None:
             raise FailedPreconditionError(
                 f"{self.name}: the executable was deleted; compile or load it again"

@@ -18,7 +18,7 @@ from ifrt_py.core import checks
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import CompileError, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.core.events import note_compile
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, warm_up
 from ifrt_py.serving import open_program

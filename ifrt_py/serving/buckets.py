@@ -14,7 +14,7 @@ from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, record_refusal, warm_up
 from ifrt_py.runtime.held_request import as_one_request

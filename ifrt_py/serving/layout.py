@@ -9,7 +9,7 @@ import numpy as np
 
 from ifrt_py.core import arguments, dimensions
 from ifrt_py.core.errors import ExecutionError, InvalidArgumentError
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.serving.isolation.cuts import Cut, cut_out
 from ifrt_py.serving.padded import Padded, shape_at
 

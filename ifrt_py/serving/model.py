@@ -157,7 +157,7 @@ class Model:
         return values
 
     def _check_padded(self, args: Any, sizes: Sizes) -> list[Any]:
-        if isinstance(args, Mapping) and self.sample.program.format != "stablehlo":
+        if isinstance(args, Mapping) and self.sample.program.signature.takes_names:
             args = arguments.in_order(self.sample.name, [s.path for s in self._specs], args)
         if not isinstance(args, Sequence) or len(args) != len(self._specs) or type(args) is str:
             self.sample.check(args)  # raises

@@ -9,8 +9,8 @@ import attrs
 from ifrt_py.core import dimensions
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.program import Program
-from ifrt_py.program.onnx.model import describe
+from ifrt_py.core.program import Program
+from ifrt_py.frontends.onnx.model import describe
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.isolation import shapes
 from ifrt_py.serving.layout import Layout
@@ -112,7 +112,7 @@ def naming(program: Program, rows: str | None = None) -> str | None:
     wanted = zip(
         (*inputs, *program.outputs), (*(spec.shape for spec in inputs), *outputs), strict=True
     )
-    model = describe(program.bytecode)
+    _, model = describe(program.bytecode)
     own = {spec.path: spec.shape for spec in (*model.inputs, *model.outputs)}
     dims = {spec.path: shape for spec, shape in wanted if shape != own.get(spec.path)}
     if not dims or any(... in shape for shape in dims.values()):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ifrt_py.core.errors import CompileError, InvalidArgumentError
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.serving.layout import UNUSUAL, Bucket
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_py.program.program import leading_pytrees
+from ifrt_py.core.pytrees import leading_pytrees
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
 

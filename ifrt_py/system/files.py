@@ -32,10 +32,6 @@ _HEAD = 2**16
 _BEST_GZIP_RATIO = 1032
 
 
-class DiskFullError(ResourceExhaustedError, InvalidArgumentError):
-    """A file does not fit. Callers catch it under either class."""
-
-
 @contextlib.contextmanager
 def explained(path: FilePath, verb: str) -> Iterator[None]:
     """Turns the system's errors about `path` into ours."""
@@ -50,7 +46,7 @@ def explained(path: FilePath, verb: str) -> Iterator[None]:
         if isinstance(error, FileNotFoundError):
             kind = NotFoundError
         elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            kind = DiskFullError
+            kind = ResourceExhaustedError
         raise kind(f"cannot {verb} {path}: {error.strerror or error}") from error
     except MemoryError:
         raise ResourceExhaustedError(f"cannot {verb} {path}: it does not fit in memory") from None

@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import func
 from ifrt_py import Client, Program
 from ifrt_py.core import arguments
 from ifrt_py.core.array import HostArray
-from ifrt_py.program import entry, stablehlo
+from ifrt_py.frontends.stablehlo import entry, modules
 from ifrt_py.testing import closeness
 
 # One run exposes at most this many ops, and stops adding them at this many elements.
@@ -70,7 +70,7 @@ def first_difference(
     if not in_outputs and not every_op:
         return None
     inlined = _inlined(program)
-    module = stablehlo.parse(inlined)  # Its ops are valid only while it is held.
+    module = modules.parse(inlined)  # Its ops are valid only while it is held.
     ops = _ops(module)
     for span in _spans(ops):
         progress(span.start, len(ops))
@@ -96,7 +96,7 @@ def _inlined(program: Program) -> bytes:
     while calls := [op for op in _ops(module) if op.name == "func.call"]:
         for call in calls:
             _inline(call, symbols[call.attributes["callee"].value])
-    return stablehlo.to_bytecode(module)
+    return modules.to_bytecode(module)
 
 
 def _inline(call: Any, callee: Any) -> None:
@@ -136,7 +136,7 @@ def _spans(ops: Sequence[Any]) -> Iterator[range]:
 
 def _exposing(bytecode: bytes, values: Sequence[tuple[int, int]]) -> Program:
     """The program, cut short to return these results of these ops."""
-    module = stablehlo.parse(bytecode)
+    module = modules.parse(bytecode)
     main, ops = entry.find_entry(module), _ops(module)
     results = [ops[index].results[number] for index, number in values]
     for op in reversed(ops[values[-1][0] + 1 :]):
@@ -147,10 +147,10 @@ def _exposing(bytecode: bytes, values: Sequence[tuple[int, int]]) -> Program:
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
     for name in {"arg_attrs", "res_attrs"}.intersection(entry.attributes(main)):
         del main.attributes[name]  # Donation and layouts speak of the old results.
-    return Program.from_stablehlo(stablehlo.to_bytecode(module))
+    return Program.from_stablehlo(modules.to_bytecode(module))
 
 
 def _source(op: Any) -> str:
     named = re.search(r'"([^"]*)"(?!:\d)\(', str(op.location))
-    place = stablehlo.place(op.location).removesuffix(": ")
+    place = modules.place(op.location).removesuffix(": ")
     return ", ".join(filter(None, [named[1] if named else "", place]))

@@ -9,7 +9,7 @@ import onnx.parser
 import pytest
 
 import ifrt_py as ifrt
-from ifrt_py.program.archive import Archive
+from ifrt_py.runtime.archive import Archive
 
 X = np.tile(np.float32([1, -5, 3]), 1000)  # a tiny program would be compiled again, with probes
 

@@ -18,7 +18,7 @@ from ifrt_cli import array_files
 from ifrt_profiling import report
 from ifrt_profiling.analysis import loading, requests
 from ifrt_py.backend.registry import option_sources
-from ifrt_py.program import archive
+from ifrt_py.runtime import archive
 
 TESTS = Path(__file__).parent.parent
 X = np.ones((2, 3), np.float32)

@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-import tempfile
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -98,7 +96,9 @@ class _Follower:
         if any(device.process_index == self._index for device in devices):
             try:
                 program = (
-                    _loaded(data) if fields["shared"] is None else self._values[fields["shared"]]
+                    Program.from_bytes(data)
+                    if fields["shared"] is None
+                    else self._values[fields["shared"]]
                 )
                 options = CompileOptions(devices, fields["compiler_options"])
                 self._values[fields["number"]] = self._client.compile(program, options)
@@ -122,9 +122,3 @@ class _Follower:
 
     def _free(self, fields: dict[str, Any], data: memoryview) -> None:
         self._values.pop(fields["number"], None)
-
-
-def _loaded(data: memoryview) -> Program:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "program").write_bytes(data)
-        return Program.load(path)

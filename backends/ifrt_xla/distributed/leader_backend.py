@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -68,7 +66,7 @@ class LeaderBackend(XlaBackend):
             "compiler_options": dict(options.compiler_options),
         }
         # First, as some platforms' compilers work together across processes.
-        leader.do((fields, _saved(self.lower(program)) if shared is None else b""), lambda: None)
+        leader.do((fields, self.lower(program).to_bytes() if shared is None else b""), lambda: None)
         executable = leader.name(_LedExecutable(super().compile(program, options), leader), number)
         leader.wait_until_compiled(number)
         return executable
@@ -170,9 +168,3 @@ class _LedExecutable(Executable):
 class _Ended:
     def __init__(self, future: "Future[None]") -> None:
         self.block_until_ready = future.result
-
-
-def _saved(program: Program) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        program.save(path := Path(folder) / "program")
-        return path.read_bytes()

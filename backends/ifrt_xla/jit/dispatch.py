@@ -13,7 +13,7 @@ import attrs
 import jax
 
 from ifrt_py import Client, Error, default_client
-from ifrt_py.program import recompiles
+from ifrt_py.frontends.jax import recompiles
 from ifrt_py.runtime import adoption
 from ifrt_py.system.once import once
 from ifrt_xla.jit import jax_internals

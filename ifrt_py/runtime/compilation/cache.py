@@ -20,8 +20,7 @@ from ifrt_py.core.errors import (
     FailedPreconditionError,
     ResourceExhaustedError,
 )
-from ifrt_py.program.archive import Archive
-from ifrt_py.program.program import from_archive, sources_of
+from ifrt_py.runtime.archive import Archive
 from ifrt_py.system import permissions
 from ifrt_py.system.files import PARTIAL_SUFFIX, explained
 
@@ -34,12 +33,8 @@ def native_code(cache: CompileCache, key: str, sources: str) -> bytes | None:
 
     Code holds the scopes and lines that traces show, so those must be the same `sources` too.
     """
-    # Format version 1 named an entry by its key alone.
-    for name in (_name(key, sources), key):
-        with contextlib.suppress(Error):
-            entry = _read(cache, name)
-            if name != key or sources_of(from_archive(entry, cache.folder)) == sources:
-                return entry.sections.get("native")
+    with contextlib.suppress(Error):
+        return _read(cache, _name(key, sources)).sections.get("native")
     return None
 
 

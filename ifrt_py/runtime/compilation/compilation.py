@@ -8,8 +8,7 @@ import attrs
 
 from ifrt_py.backend import Backend, Packing
 from ifrt_py.core.compile_options import CompileOptions, Setting
-from ifrt_py.program import Program
-from ifrt_py.program.program import rewritten
+from ifrt_py.core.program import Program
 
 
 @attrs.frozen(eq=False)
@@ -50,7 +49,13 @@ class Compilation:
         """The compilation of what the backend has made of the program, for `bound` inputs."""
         origins = [*(i for i, _ in packing.inputs), *range(bound, len(self.program.inputs))]
         fingerprint = _hash(*self._identity(), packing.key)
-        program = rewritten(self.backend.lower(self.program), packing.source, origins, fingerprint)
+        old = self.backend.lower(self.program)
+        new, payload = old.payload.rewritten(packing.source, fingerprint)
+        inputs = tuple(
+            attrs.evolve(old.inputs[origin], shape=spec.shape, dtype=spec.dtype)
+            for spec, origin in zip(new.inputs, origins, strict=True)
+        )
+        program = Program(old.name, attrs.evolve(new, inputs=inputs, outputs=old.outputs), payload)
         return attrs.evolve(self, program=program, target=self.backend.target())
 
     def _identity(self) -> tuple[str, str | None]:

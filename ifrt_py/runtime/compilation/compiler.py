@@ -19,8 +19,7 @@ from ifrt_py.core.errors import (
     UnimplementedError,
 )
 from ifrt_py.core.events import CompileKind
-from ifrt_py.program import Program
-from ifrt_py.program.program import sources_of
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.compilation import cache, saving
 from ifrt_py.runtime.compilation.compilation import Compilation
 from ifrt_py.system.files import FilePath
@@ -120,7 +119,7 @@ def _backends_for(format: str) -> list[str]:
 def _through_cache(wanted: Compilation) -> Built:
     if (folder := wanted.options.cache) is None or wanted.program.host_callbacks:
         return _build(wanted)
-    key, sources = wanted.cache_key(), sources_of(wanted.program)
+    key, sources = wanted.cache_key(), wanted.program.payload.sources()
     if (native := cache.native_code(folder, key, sources)) is not None:
         with contextlib.suppress(CompileError, UnimplementedError):
             return _build(wanted, native)

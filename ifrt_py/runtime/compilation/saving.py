@@ -10,9 +10,8 @@ import attrs
 
 from ifrt_py.backend import Executable
 from ifrt_py.core.compile_options import CompileOptions, Setting
-from ifrt_py.program import Program
-from ifrt_py.program import program as programs
-from ifrt_py.program.archive import Archive, malformed_as_damaged
+from ifrt_py.core.program import Program
+from ifrt_py.runtime.archive import Archive, malformed_as_damaged
 from ifrt_py.runtime.compilation.compilation import Compilation
 from ifrt_py.system.files import FilePath
 
@@ -57,10 +56,10 @@ def to_archive(
     compilation: Compilation, executable: Executable, packed: Mapping[str, bytes] | None = None
 ) -> Archive:
     """See `LoadedExecutable.save`."""
-    program = programs.to_archive(compilation.program)
+    program = Archive.of(compilation.program)
     sections = dict(program.sections)
     if executable.program.bytecode != compilation.program.bytecode:
-        sections["lowered"] = programs.to_archive(executable.program).sections["program"]
+        sections["lowered"] = Archive.of(executable.program).sections["program"]
     if (native := executable.serialize()) is not None:
         sections["native"] = native
     sections |= {_PACKED + key: code for key, code in (packed or {}).items()}
@@ -86,14 +85,14 @@ def read(path: FilePath, backend_name: str) -> Saved:
     """Reads what `LoadedExecutable.save` or `Program.save` wrote, for use on a backend."""
     stored = Archive.read(path)
     if "executable" not in stored.header:
-        return Saved(programs.from_archive(stored, path), None, {}, {}, None)
+        return Saved(stored.program(path), None, {}, {}, None)
     with malformed_as_damaged(path):
         description = stored.header["executable"]
         backend = str(description["backend"])
         compiler_options = CompileOptions(None, description["compiler_options"]).compiler_options
         built_for = dict(description["built_for"])
     lowered = backend == backend_name and "lowered" in stored.sections
-    program = programs.from_archive(stored, path, "lowered" if lowered else "program")
+    program = stored.program(path, "lowered" if lowered else "program")
     sections = stored.sections
     packed = {n.removeprefix(_PACKED): sections[n] for n in sections if n.startswith(_PACKED)}
     return Saved(program, backend, compiler_options, built_for, sections.get("native"), packed)

@@ -84,10 +84,10 @@ class Arguments:
             value if accepts(skipped + index, value) else self._checked(index, value)
             for index, value in enumerate(args)
         ]
-        if (program := self.executable.program).format != "stablehlo":
+        if (signature := self.executable.program.signature).has_open_shapes:
             shapes = [array.shape for array in (*self.bound, *checked)]
-            found = dimensions.disagreement(program.inputs, shapes)
-            if found := found or conditions.violation(program.conditions, shapes, skipped):
+            found = dimensions.disagreement(signature.inputs, shapes)
+            if found := found or conditions.violation(signature.conditions, shapes, skipped):
                 raise self._refusal(found[0] - skipped, found[1])
         return checked
 
@@ -155,7 +155,7 @@ class Arguments:
             raise self._refusal(index, problem) from problem.__cause__
 
     def _converted(self, spec: ArraySpec, value: Any) -> Any:
-        """An array of the type `spec`. Errors are predicates about the argument."""
+        """An array of the type `spec`. The caller adds the argument's name to any error."""
         if spec.dtype.kind in "OT" and not self.backend.owns(value):
             value = python_values.as_array(value, spec)
         if arguments.is_scalar(value, spec):
@@ -176,7 +176,7 @@ class Arguments:
         return args, {}
 
     def _as_list(self, args: Any) -> list[Any]:
-        if isinstance(args, Mapping) and self.executable.program.format != "stablehlo":
+        if isinstance(args, Mapping) and self.executable.program.signature.takes_names:
             return arguments.in_order(self._name, [spec.path for spec in self.specs], args)
         if not isinstance(args, Sequence) or isinstance(args, str | bytes | Mapping):
             raise InvalidArgumentError(

@@ -11,7 +11,7 @@ import numpy as np
 from ifrt_py.backend.buffer_array import BufferArray, Contents
 from ifrt_py.core import conditions, dimensions
 from ifrt_py.core.array import Array
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.execution.arguments import Arguments
 from ifrt_py.runtime.execution.state import Execution
 from ifrt_py.runtime.execution.streams import STREAMS, check_outputs, is_open, read_only

@@ -10,11 +10,10 @@ import numpy as np
 
 from ifrt_py.backend import Backend, Executable
 from ifrt_py.backend.buffer_array import BufferArray, Contents, OpenArray
-from ifrt_py.core import dimensions
 from ifrt_py.core.arguments import is_typed_key
 from ifrt_py.core.array import Array, type_text
 from ifrt_py.core.errors import Error, ExecutionError
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.execution.client_state import ClientState
 from ifrt_py.runtime.execution.state import Execution
 from ifrt_py.system import reentry
@@ -50,8 +49,7 @@ def future_outputs(
 
 def is_open(program: Program) -> bool:
     """Whether its outputs get their shapes from the run. Such models often declare them wrongly."""
-    specs = (*program.inputs, *program.outputs)
-    return program.format != "stablehlo" and not dimensions.are_fixed(specs)
+    return program.signature.has_open_shapes
 
 
 def check_outputs(backend: Backend, program: Program, outputs: Any) -> None:

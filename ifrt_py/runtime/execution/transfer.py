@@ -1,7 +1,8 @@
 """Arrays, and pytrees of them, from anywhere to a device."""
 
 import contextlib
-from collections.abc import Mapping
+import sys
+from collections.abc import KeysView, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,27 +12,16 @@ from ifrt_py.backend.buffer_array import BufferArray
 from ifrt_py.core import arguments, memory
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import Error, InvalidArgumentError
+from ifrt_py.core.payload import payload_type
 
 _SCALAR_DTYPES = {bool: "bool", int: "int32", float: "float32", complex: "complex64"}
 
 
 def put(backend: Backend, value: Any, where: Any, *, copy: bool = True) -> Any:
     """See `Client.put`. `where` may also be a pytree with one place for each part of `value`."""
-    if value is None or type(value) in _SCALAR_DTYPES or hasattr(value, "shape"):
+    if value is None or hasattr(value, "shape"):
         return _put_array(backend, value, where, "value", copy)
-    if "stablehlo" not in backend.formats:
-        return _put_without_jax(backend, value, where, "value", copy)
-    import jax
-
-    def put_part(outer: Any, place: Any, part: Any) -> Any:
-        def put_leaf(inner: Any, leaf: Any) -> Any:
-            return _put_array(
-                backend, leaf, place, "value" + jax.tree_util.keystr(outer + inner), copy
-            )
-
-        return jax.tree.map_with_path(put_leaf, part)
-
-    return jax.tree.map_with_path(put_part, where, value)
+    return _put_tree(backend, value, where, "value", copy)
 
 
 def owned(backend: Backend, value: Any, label: str) -> Any:
@@ -58,7 +48,10 @@ def copy_to(backend: Backend, value: Any, where: Any, copy: Any = None) -> Any:
 
 
 def as_array(backend: Backend, value: Any, spec: ArraySpec | None = None) -> Any:
-    """`value` as a live array of `backend` or a NumPy array. Errors are predicates about it."""
+    """`value` as a live array of `backend` or a NumPy array.
+
+    Error messages omit the subject; the caller adds the argument's name.
+    """
     if type(value) is np.ndarray:
         return value
     arguments.check_usable(value)
@@ -78,16 +71,54 @@ def is_placeholder(backend: Backend, value: Any) -> bool:
     return isinstance(value, BufferArray) and value.backend is backend and not backend.owns(value)
 
 
-def _put_without_jax(backend: Backend, value: Any, where: Any, label: str, copy: bool) -> Any:
-    def put_part(key: Any) -> Any:
-        place = where[key] if isinstance(where, Mapping | list | tuple) else where
-        return _put_without_jax(backend, value[key], place, f"{label}[{key!r}]", copy)
+def _put_tree(backend: Backend, value: Any, where: Any, label: str, copy: bool) -> Any:
+    """Python's own containers need no JAX, which a backend for ONNX never imports."""
 
+    def put_part(key: Any) -> Any:
+        place = where[key] if has_places else where
+        return _put_tree(backend, value[key], place, f"{label}[{key!r}]", copy)
+
+    if type(value) not in (dict, list, tuple) and _is_jax_node(value):
+        return _put_jax_tree(backend, value, where, label, copy)
+    if not isinstance(value, Mapping | list | tuple):
+        return None if value is None else _put_array(backend, value, where, label, copy)
+    if (has_places := isinstance(where, Mapping | list | tuple)) and _keys(where) != _keys(value):
+        raise InvalidArgumentError(
+            f"put: {label} has the parts {list(_keys(value))}, and places were given for "
+            f"{list(_keys(where))}; give one place for each part, or one for all"
+        )
     if isinstance(value, Mapping):
         return {key: put_part(key) for key in value}
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(map(put_part, range(len(value))))
-    return None if value is None else _put_array(backend, value, where, label, copy)
+    return getattr(value, "_make", type(value))(map(put_part, range(len(value))))
+
+
+def _keys(container: Any) -> KeysView[Any]:
+    return dict.fromkeys(
+        container if isinstance(container, Mapping) else range(len(container))
+    ).keys()
+
+
+def _is_jax_node(value: Any) -> bool:
+    """Whether JAX takes `value` apart. No class can be registered before JAX is imported."""
+    return "jax" in sys.modules and not sys.modules["jax"].tree_util.all_leaves([value])
+
+
+def _put_jax_tree(backend: Backend, value: Any, where: Any, label: str, copy: bool) -> Any:
+    import jax
+
+    def put_part(outer: Any, place: Any, part: Any) -> Any:
+        def put_leaf(inner: Any, leaf: Any) -> Any:
+            return _put_tree(
+                backend, leaf, place, label + jax.tree_util.keystr(outer + inner), copy
+            )
+
+        return jax.tree.map_with_path(put_leaf, part)
+
+    return jax.tree.map_with_path(put_part, where, value)
+
+
+def _holds_strings(backend: Backend) -> bool:
+    return any(kind and kind.has_strings for kind in map(payload_type, backend.formats))
 
 
 def _put_array(backend: Backend, value: Any, where: Any, label: str, copy: bool) -> Any:
@@ -98,7 +129,7 @@ def _put_array(backend: Backend, value: Any, where: Any, label: str, copy: bool)
         value = np.asarray(value)
     try:
         array = as_array(backend, value)
-        if array.dtype.kind == "U" and "onnx" in backend.formats:
+        if array.dtype.kind == "U" and _holds_strings(backend):
             array = array.astype(np.dtypes.StringDType())
         if array.dtype.char in "OSUMmgG" or array.dtype.fields or not array.dtype.isnative:
             raise InvalidArgumentError(

@@ -10,7 +10,7 @@ from ifrt_py.backend.base import calling_backend
 from ifrt_py.backend.packing import Layout
 from ifrt_py.core.errors import CompileError
 from ifrt_py.core.events import CompileKind, note_compile
-from ifrt_py.program.archive import Archive
+from ifrt_py.runtime.archive import Archive
 from ifrt_py.runtime.compilation import compiler, saving
 from ifrt_py.runtime.compilation.compilation import Compilation
 from ifrt_py.runtime.execution.client_state import ClientState

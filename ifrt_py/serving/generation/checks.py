@@ -11,7 +11,7 @@ import numpy as np
 from ifrt_py.core import custom_calls
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import Error
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, remembered
 from ifrt_py.serving.generation.programs import Programs, Shape

@@ -12,7 +12,7 @@ import numpy as np
 
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.bucket_compiler import Progress

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ifrt_py.core.array import ArraySpec
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.serving.isolation.run import UndecidedError
 from ifrt_py.serving.isolation.subject import OPEN_SIZES, Case, Subject
 from ifrt_py.serving.padded import Padded

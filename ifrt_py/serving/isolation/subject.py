@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,12 +12,18 @@ import numpy as np
 from ifrt_py.core import custom_calls, dimensions
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.compile_options import CompileOptions
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.runtime.executable import remembered
 from ifrt_py.serving.isolation import terms, values
 from ifrt_py.serving.isolation.run import Interpreter, Run, UndecidedError
 from ifrt_py.serving.isolation.values import Constant, Value
 from ifrt_py.serving.padded import Padded
+
+# By format. Each is imported when it is first needed, as that for StableHLO imports jax.
+_INTERPRETERS = {
+    "onnx": "ifrt_py.serving.isolation.onnx.interpreter:OnnxInterpreter",
+    "stablehlo": "ifrt_py.serving.isolation.stablehlo.interpreter:StableHloInterpreter",
+}
 
 RULES_VERSION = 1
 """Part of the name of each verdict in a cache. Raise it when a rule is found to be too lenient."""
@@ -177,9 +184,9 @@ def has_side_effects(program: Program) -> bool:
     """Whether running it twice is more than a waste of time."""
     if not custom_calls.others(program.custom_calls):
         return False
-    from ifrt_py.program import stablehlo
+    from ifrt_py.frontends.stablehlo import modules
 
-    return b"has_side_effect = true" in stablehlo.without_weights(program.module())
+    return b"has_side_effect = true" in modules.without_weights(program.module())
 
 
 def small_sizes(sizes: Mapping[str, Sequence[int]]) -> dict[str, int]:
@@ -188,13 +195,10 @@ def small_sizes(sizes: Mapping[str, Sequence[int]]) -> dict[str, int]:
 
 
 def _interpreter(program: Program) -> Interpreter:
-    if program.format == "onnx":
-        from ifrt_py.serving.isolation.onnx.interpreter import OnnxInterpreter
-
-        return OnnxInterpreter(program)
-    from ifrt_py.serving.isolation.stablehlo.interpreter import StableHloInterpreter
-
-    return StableHloInterpreter(program)
+    if program.format not in _INTERPRETERS:
+        raise UndecidedError(f"programs in the format {program.format!r} cannot be looked into")
+    interpreter: Interpreter = pkgutil.resolve_name(_INTERPRETERS[program.format])(program)
+    return interpreter
 
 
 def _shape(spec: ArraySpec, declared: Padded | None, sizes: Sizes) -> tuple[int, ...]:

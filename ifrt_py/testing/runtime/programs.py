@@ -7,7 +7,6 @@ A backend that takes no StableHLO gets them in ONNX.
 
 import functools
 
-import attrs
 import numpy as np
 
 from ifrt_py import Client, Program, UnavailableError
@@ -59,7 +58,7 @@ def _square_plus(is_stablehlo: bool, donate: bool) -> Program:
     if not is_stablehlo:
         row = f"float[{_LENGTH}]"
         graph = f"square_plus ({row} x, {row} y) => ({row} z) {{ s = Mul(x, x) z = Add(s, y) }}"
-        return attrs.evolve(_from_onnx(graph), donated_inputs=(0,) * donate)
+        return _from_onnx(graph).with_signature(donated_inputs=(0,) * donate)
     vector = f"tensor<{_LENGTH}xf32>"
     mark = "{tf.aliasing_output = 0 : i32}" if donate else ""
     return Program.from_stablehlo(f"""

@@ -13,8 +13,7 @@ import pytest
 import ifrt_profiling
 import ifrt_py as ifrt
 from gates import keyed
-from ifrt_py.program import stablehlo
-from ifrt_py.program.archive import Archive
+from ifrt_py.runtime.archive import Archive
 
 X = np.ones((64, 64), np.float32)
 SOURCE = """import jax, jax.numpy as jnp

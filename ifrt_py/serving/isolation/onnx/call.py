@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from ifrt_py.program.onnx.graph import Tensor
+from ifrt_py.frontends.onnx.graph import Tensor
 from ifrt_py.serving.isolation import values
 from ifrt_py.serving.isolation.run import UndecidedError
 from ifrt_py.serving.isolation.values import Value

@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_py.program import Program
-from ifrt_py.program.onnx.graph import Graph, Model, Node, Reference
+from ifrt_py.core.program import Program
+from ifrt_py.frontends.onnx.graph import Graph, Model, Node, Reference
 from ifrt_py.serving.isolation import run, values
 from ifrt_py.serving.isolation.algebra import control, movement, reductions
 from ifrt_py.serving.isolation.algebra.elementwise import apply

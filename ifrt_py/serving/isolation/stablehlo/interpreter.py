@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ifrt_py.core import custom_calls
-from ifrt_py.program import Program
+from ifrt_py.core.program import Program
 from ifrt_py.serving.isolation import run
 from ifrt_py.serving.isolation.algebra import control, elementwise, reductions
 from ifrt_py.serving.isolation.stablehlo import rules

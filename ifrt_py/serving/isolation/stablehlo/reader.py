@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.mlir import ir
 
-from ifrt_py.program import stablehlo
+from ifrt_py.frontends.stablehlo import modules
 from ifrt_py.serving.isolation.run import UndecidedError, spent_after
 from ifrt_py.serving.isolation.values import DType, Shape, Value, constant, filled, is_real, unknown
 
@@ -128,7 +128,7 @@ class Module:
     def type_of(self, mlir: Any) -> Type:
         """Tokens, tuples and quantized elements count as complex, which has no numbers here."""
         if (found := self._types.get(mlir)) is None:
-            dtype = stablehlo.dtype_of(mlir.element_type) if hasattr(mlir, "shape") else None
+            dtype = modules.dtype_of(mlir.element_type) if hasattr(mlir, "shape") else None
             dtype = np.dtype(complex) if dtype is None else dtype
             found = Type(tuple(getattr(mlir, "shape", ())), dtype)
             if min(found.shape, default=0) < 0:

@@ -1,0 +1,1 @@
+"""Programs from JAX functions and `jax.export` artifacts, and `ifrt.jit`."""

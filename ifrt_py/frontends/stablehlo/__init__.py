@@ -1,0 +1,1 @@
+"""Programs whose format is StableHLO, from text, bytecode or HLO. Reading one imports jax."""

@@ -1,0 +1,1 @@
+"""Programs from PyTorch modules, which are exported to ONNX and checked against the module."""
