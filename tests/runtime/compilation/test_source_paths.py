@@ -13,6 +13,7 @@ import pytest
 import ifrt_profiling
 import ifrt_py as ifrt
 from gates import keyed
+from ifrt_py.frontends.stablehlo import modules
 from ifrt_py.runtime.archive import Archive
 
 X = np.ones((64, 64), np.float32)
@@ -102,7 +103,7 @@ def test_two_files_of_one_name_stay_apart(model, tmp_path):
 def test_saving_an_older_file_again_takes_its_folders_out(model, tmp_path, monkeypatch):
     with ifrt.get_client("cpu") as client:
         with monkeypatch.context() as older:
-            older.setattr(stablehlo.source_paths, "shorten", lambda module: {})
+            older.setattr(modules.source_paths, "shorten", lambda module: {})
             client.compile(ifrt.Program.from_jax(model, X, X)).save(tmp_path / "old")
         assert b"secret customer" in Archive.read(tmp_path / "old").sections["native"]
         client.load(tmp_path / "old", strict=True).save(tmp_path / "new")
