@@ -8,10 +8,10 @@ import attrs
 from ifrt_onnxruntime import providers
 from ifrt_onnxruntime.c_api import OnnxRuntimeError, api
 from ifrt_onnxruntime.executable import SessionExecutable
-from ifrt_onnxruntime.graph import Graph
 from ifrt_onnxruntime.session import OPTIMIZATION_LEVELS, Session, Settings
 from ifrt_onnxruntime.tracer import Tracer
 from ifrt_py import CompileError, CompileOptions, Error, Program, ResourceExhaustedError, backend
+from ifrt_py.frontends.onnx.weights import without_weights
 
 MAX_THREADS = 1024
 
@@ -62,22 +62,23 @@ class OnnxRuntimeBackend(backend.Backend):
                 f"{program.name}: backend {self.name!r} takes no compiler options; "
                 "see ifrt.describe_options for its settings"
             )
-        settings, graph, model = self._settings(), Graph(program.bytecode), program.bytecode
-        light = None if program.external_data else graph.without_weights()
+        settings, model = self._settings(), program.bytecode
+        # ONNX Runtime uses the weights where they are, if they happen to be aligned.
+        light = model if program.external_data else without_weights(model)
         try:
             session = Session(
-                light or model, program.external_data, settings, whole=light and model
+                light, program.external_data, settings, whole=None if light is model else model
             )
         except OnnxRuntimeError as error:
             raise CompileError(f"{program.name}: {_explained(str(error))}") from error
-        return SessionExecutable(program, graph, session, settings, self._tracers)
+        return SessionExecutable(program, session, settings, self._tracers)
 
     def deserialize(
         self, native: bytes, program: Program, options: CompileOptions
     ) -> SessionExecutable:
         settings = self._settings()
         session = Session(native, {}, attrs.evolve(settings, optimization_level="disabled"))
-        return SessionExecutable(program, Graph(program.bytecode), session, settings, self._tracers)
+        return SessionExecutable(program, session, settings, self._tracers)
 
     def target(self) -> Mapping[str, str]:
         return {"onnxruntime": api().version, "processor": backend.host_processor()}

@@ -7,10 +7,11 @@ import ctypes
 import importlib.util
 import os
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
+from ifrt_onnxruntime.c_api_table import FUNCTIONS, Status
 from ifrt_py import UnavailableError
 from ifrt_py.system.once import once
 
@@ -19,55 +20,7 @@ FATAL = 4  # as a level of logging. Errors reach the caller, so they need not be
 _API_VERSION = 25
 _ARENA, _DEFAULT_MEMORY = 1, 0
 
-# Each function's place in `struct OrtApi`, which only ever grows; then its result and arguments.
-# "!" is a status, "-" nothing, "p" a pointer, "s" a string, "i" an int and "n" a size.
-_FUNCTIONS = {
-    "GetErrorMessage": (2, "s p"),
-    "CreateEnv": (3, "! isp"),
-    "CreateSession": (7, "! pspp"),
-    "CreateSessionFromArray": (8, "! psnpp"),
-    "Run": (9, "! ppppnpnp"),
-    "CreateSessionOptions": (10, "! p"),
-    "SetOptimizedModelFilePath": (11, "! ps"),
-    "DisableCpuMemArena": (19, "! p"),
-    "SetSessionLogSeverityLevel": (22, "! pi"),
-    "SetSessionGraphOptimizationLevel": (23, "! pi"),
-    "SetIntraOpNumThreads": (24, "! pi"),
-    "CreateRunOptions": (39, "! p"),
-    "RunOptionsSetRunLogSeverityLevel": (41, "! pi"),
-    "RunOptionsSetRunTag": (42, "! ps"),
-    "RunOptionsGetRunTag": (45, "! pp"),
-    "RunOptionsSetTerminate": (46, "! p"),
-    "CreateTensorAsOrtValue": (48, "! ppnip"),
-    "CreateTensorWithDataAsOrtValue": (49, "! ppnpnip"),
-    "GetTensorMutableData": (51, "! pp"),
-    "GetStringTensorDataLength": (53, "! pp"),
-    "GetStringTensorContent": (54, "! ppnpn"),
-    "GetValueType": (67, "! pp"),
-    "CreateCpuMemoryInfo": (69, "! iip"),
-    "GetAllocatorWithDefaultOptions": (78, "! p"),
-    "GetValue": (80, "! pipp"),
-    "GetValueCount": (81, "! pp"),
-    "CreateValue": (82, "! pnip"),
-    "ReleaseStatus": (93, "- p"),
-    "ReleaseSession": (95, "- p"),
-    "ReleaseValue": (96, "- p"),
-    "ReleaseRunOptions": (97, "- p"),
-    "ReleaseSessionOptions": (100, "- p"),
-    "GetAvailableProviders": (125, "! pp"),
-    "ReleaseAvailableProviders": (126, "! pi"),
-    "AddSessionConfigEntry": (130, "! pss"),
-    "AddRunConfigEntry": (165, "! pss"),
-    "HasValue": (192, "! pp"),
-    "SessionOptionsAppendExecutionProvider": (216, "! psppn"),
-    "GetResizedStringTensorElementBuffer": (252, "! pnnp"),
-    "AddExternalInitializersFromFilesInMemory": (279, "! ppppn"),
-    "GetRunConfigEntry": (373, "s ps"),
-    "GetTensorElementTypeAndShapeDataReference": (414, "! pppp"),
-    "RunOptionsEnableProfiling": (415, "! ps"),
-}
-_TYPES = {"!": c_void_p, "-": None, "p": c_void_p, "s": c_char_p, "i": c_int, "n": c_size_t}
-# The others are over so soon that giving up the GIL would only make them wait for it.
+# Only these release the GIL. The others end so soon that they would just wait to get it back.
 _SLOW = ("CreateSession", "CreateSessionFromArray", "ReleaseSession", "Run")
 
 
@@ -89,16 +42,17 @@ class Api:
                 f'pip install "onnxruntime>=1.{_API_VERSION}"'
             )
         table = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_int)(get_api)(_API_VERSION)
-        self.addresses: dict[str, int] = {name: table[i] for name, (i, _) in _FUNCTIONS.items()}
-        for name, (_, types) in _FUNCTIONS.items():
+        self.addresses: dict[str, int] = {name: table[f.place] for name, f in FUNCTIONS.items()}
+        for name, (_, result, arguments) in FUNCTIONS.items():
             prototype = ctypes.CFUNCTYPE if name in _SLOW else ctypes.PYFUNCTYPE
-            function = prototype(*map(_TYPES.get, types.replace(" ", "")))(self.addresses[name])  # type: ignore[arg-type]
-            if types[0] == "!":
+            returned = c_void_p if result is Status else result
+            function = prototype(returned, *arguments)(self.addresses[name])
+            if result is Status:
                 function.errcheck = self.check
             setattr(self, name, function)
-        self.env = made(self.CreateEnv, FATAL, b"ifrt")
-        self.memory = made(self.CreateCpuMemoryInfo, _ARENA, _DEFAULT_MEMORY)
-        self.allocator = made(self.GetAllocatorWithDefaultOptions)
+        self.env = call_with_out_param(self.CreateEnv, FATAL, b"ifrt")
+        self.memory = call_with_out_param(self.CreateCpuMemoryInfo, _ARENA, _DEFAULT_MEMORY)
+        self.allocator = call_with_out_param(self.GetAllocatorWithDefaultOptions)
 
     def __getattr__(self, name: str) -> Any:  # for type checkers: the functions are all set
         raise AttributeError(name)
@@ -111,8 +65,8 @@ class Api:
             raise OnnxRuntimeError(message.strip())
 
 
-def made(function: Callable[..., object], *args: Any, kind: Any = c_void_p) -> Any:
-    """What `function` writes through its last argument."""
+def call_with_out_param(function: Callable[..., object], *args: Any, kind: Any = c_void_p) -> Any:
+    """Calls `function` with a pointer to a `kind` as its last argument, and gives what it wrote."""
     result = kind()
     function(*args, ctypes.byref(result))
     return result.value

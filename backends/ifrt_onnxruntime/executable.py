@@ -12,13 +12,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from ifrt_onnxruntime import plain_run, values
-from ifrt_onnxruntime.graph import Graph
+from ifrt_onnxruntime import graph, plain_run, values
 from ifrt_onnxruntime.run_options import RunOptions, entries
 from ifrt_onnxruntime.session import Session, Settings
 from ifrt_onnxruntime.tracer import Tracer, profiled
 from ifrt_py import InvalidArgumentError, Program
 from ifrt_py.backend import Executable, Launch
+from ifrt_py.frontends.onnx.graph import Model
 
 MAX_TIMED_SHAPES = 4096
 # Handing a run to another thread and back costs some tens of microseconds, and a cold cache.
@@ -28,14 +28,13 @@ _shape = operator.attrgetter("shape")
 
 
 class SessionExecutable(Executable):
-    """It runs on the caller's thread when the last run with those shapes was short."""
+    """It runs on the caller's thread if shapes decide its time, and the last such run was short."""
 
     inline = cancellable = True
 
     def __init__(
         self,
         program: Program,
-        graph: Graph,
         session: Session,
         settings: Settings,
         tracers: list[Tracer],
@@ -43,11 +42,12 @@ class SessionExecutable(Executable):
         super().__init__(program)
         self._settings, self._tracers = settings, tracers
         self._session, self._plain = session, plain_run.of(session, program)
-        self._types = graph.input_types()
+        model = Model(program.bytecode, program.external_data)
+        self._types = values.declared_types(program, model)
         self._input_count = len(program.inputs)
         self._caller = threading.local()
-        self._is_predictable = not graph.has_loop()
-        self._op_that_may_crash = functools.lru_cache(64)(graph.op_that_may_crash)
+        self._is_predictable = graph.time_follows_from_shapes(program, model)
+        self._op_that_may_crash = functools.lru_cache(64)(functools.partial(_may_crash, program))
         self._seconds: dict[tuple[Any, ...], float] = {}
 
     def is_short(self, args: Sequence[Any]) -> bool:
@@ -100,6 +100,11 @@ class SessionExecutable(Executable):
                 f"the input {empty[0]} is empty, and ONNX Runtime's {op} can crash on that; "
                 "leave out a call that has nothing to compute"
             )
+
+
+def _may_crash(program: Program, empty_inputs: Sequence[str]) -> str | None:
+    """Reads the graph again, as keeping it for this rare case would keep its constants twice."""
+    return graph.op_that_may_crash(Model(program.bytecode, program.external_data), empty_inputs)
 
 
 def _is_in_event_loop() -> bool:

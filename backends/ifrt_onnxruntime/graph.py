@@ -1,82 +1,94 @@
-"""What the backend reads from a serialized model. The numbers are those of onnx.proto's fields."""
+"""What the backend works out from a model's graph: whether a run may crash, or take long."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
-import numpy as np
-
+from ifrt_py import Program
+from ifrt_py.frontends.onnx.graph import Graph, Model, Node
 from ifrt_py.frontends.onnx.libraries import CRASH_WHEN_EMPTY
-from ifrt_py.system.protobuf import Message, field
 
-OWN_FILE = "the model itself"
-
-_GRAPH, _FUNCTIONS = 7, 25
-_NODES, _INITIALIZERS, _INPUTS = 1, 5, 11
-_NODE_INPUTS, _NODE_OUTPUTS, _OP_TYPE = 1, 2, 4
-_DATA_TYPE, _RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 2, 9, 13, 14
-_INDEX_TYPES = (6, 7)  # int32 and int64: shape inference may need them, and reads no external data
-_LEAST_LENT = 2**16
-
-
-class Graph:
-    """A model's main graph."""
-
-    def __init__(self, model: bytes) -> None:
-        self._start, self._model = _address(model), Message(model)
-        self._graph = self._model.child(_GRAPH)
-
-    def has_loop(self) -> bool:
-        """A loop's time depends on values, so earlier runs say nothing about the next."""
-        return bool(_ops_among(["Loop"], [*self._graph.all(_NODES), *self._model.all(_FUNCTIONS)]))
-
-    def op_that_may_crash(self, empty_inputs: Iterable[str]) -> str | None:
-        """One that cannot take an empty tensor, and may get one from those inputs."""
-        if found := _ops_among(CRASH_WHEN_EMPTY, self._model.all(_FUNCTIONS)):
-            return found[0]
-        empty = {name.encode() for name in empty_inputs}
-        for serialized in self._graph.all(_NODES):
-            node = Message(serialized)
-            given = [bytes(name) in empty for name in node.all(_NODE_INPUTS)]
-            kind = node.text(_OP_TYPE)
-            # An empty cache that is joined to new values is the usual start of a stream.
-            gets_one = all(given) if kind == "Concat" else any(given)
-            if gets_one or kind in ("If", "Loop", "Scan"):  # whose subgraphs can read any value
-                if found := _ops_among(CRASH_WHEN_EMPTY, [serialized]):
-                    return found[0]
-                empty.update(map(bytes, node.all(_NODE_OUTPUTS)))
-        return None
-
-    def input_types(self) -> dict[str, Message]:
-        """Each input's `TypeProto`."""
-        return {value.text(1): value.child(2) for value in self._graph.children(_INPUTS)}
-
-    def without_weights(self) -> bytes | None:
-        """The model with its large weights as external data in `OWN_FILE`, or None if it has none.
-
-        ONNX Runtime can then use them where they are, if they happen to be aligned.
-        """
-        tensors = self._graph.all(_INITIALIZERS)
-        lent = [self._lent(t) if len(t) >= _LEAST_LENT else None for t in tensors]
-        if not any(lent):
-            return None
-        parts = (field(_INITIALIZERS, new or old) for old, new in zip(tensors, lent, strict=True))
-        graph = b"".join([self._graph.without(_INITIALIZERS), *parts])
-        return self._model.without(_GRAPH) + field(_GRAPH, graph)
-
-    def _lent(self, serialized: memoryview) -> bytes | None:
-        tensor = Message(serialized)
-        if tensor.one(_DATA_TYPE) in _INDEX_TYPES or not (data := tensor.one(_RAW_DATA, None)):
-            return None
-        place = {"location": OWN_FILE, "offset": _address(data) - self._start, "length": len(data)}
-        entries = (field(_EXTERNAL_DATA, field(1, k) + field(2, str(v))) for k, v in place.items())
-        rest = tensor.without(_RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL)
-        return b"".join([rest, *entries, field(_IS_EXTERNAL, 1)])
+_ALL = range(8)
+# For ONNX's own ops, the operands whose values decide the size of a result or the amount of work.
+_COSTLY_OPERANDS = {
+    "AffineGrid": [1],
+    "Attention": [6],
+    "CenterCropPad": [1],
+    "Col2Im": [1, 2],
+    "Compress": [1],
+    "DFT": [1, 2],
+    "MaxUnpool": [2],
+    "OneHot": [1],
+    "Pad": [1, 3],
+    "Resize": [1, 2, 3],
+    "STFT": [1, 3],
+    "SequenceInsert": [2],
+    "Slice": [1, 2, 3, 4],
+    **{op: [1] for op in ("Expand", "Reshape", "Squeeze", "Tile", "Unsqueeze", "Upsample")},
+    **{op: [1] for op in ("SequenceAt", "SequenceErase", "Split", "SplitToSequence", "TopK")},
+    **{op: [1] for op in ("MaxRoiPool", "RoiAlign")},
+    **{op: [4] for op in ("GRU", "LSTM", "RNN")},
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"), _ALL),
+    **dict.fromkeys(("ConstantOfShape", "If", "NonMaxSuppression", "NonZero", "Range"), _ALL),
+    **dict.fromkeys(("ImageDecoder", "StringNormalizer", "StringSplit", "Unique"), _ALL),
+}
+# The ops of other domains whose work follows from their shapes. Any other may be a whole search.
+_STEADY_ELSEWHERE = """
+    Attention BiasGelu DequantizeLinear DynamicQuantizeMatMul EmbedLayerNormalization FastGelu
+    FusedConv FusedGemm FusedMatMul Gelu MatMulIntegerToFloat MatMulNBits MultiHeadAttention
+    QAttention QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool
+    QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax QuantizeLinear QuickGelu
+    RotaryEmbedding SkipLayerNormalization SkipSimplifiedLayerNormalization
+"""
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
-def _address(data: bytes | memoryview) -> int:
-    return np.frombuffer(data, np.uint8).ctypes.data
+def time_follows_from_shapes(program: Program, model: Model) -> bool:
+    """Whether two runs on inputs of the same shapes take about as long, whatever the values."""
+    if any(spec.dtype.kind in "OT" for spec in program.inputs):
+        return False  # a shape does not say how long the strings, sequences and maps are
+    steady = {f"com.microsoft.{op}" for op in _STEADY_ELSEWHERE.split()} | model.functions.keys()
+    return _is_steady(model.graph, {spec.path for spec in program.inputs}, steady) and all(
+        _is_steady(function, set(function.inputs), steady) for function in model.functions.values()
+    )
 
 
-def _ops_among(names: Sequence[str], parts: Iterable[memoryview]) -> list[str]:
-    """In serialized nodes or functions, and in their subgraphs."""
-    code = b"".join(parts)
-    return [name for name in names if field(_OP_TYPE, name) in code]
+def _is_steady(graph: Graph, varying: set[str], steady_ops: set[str]) -> bool:
+    """`varying` names the values that can differ between runs of one shape. It is added to."""
+    for node in graph.nodes:
+        kind, subgraphs = node.kind, node.subgraphs()
+        if kind == "Loop" or ("." in kind and kind not in steady_ops and "ai.onnx.ml." not in kind):
+            return False
+        given = [index for index, name in enumerate(node.inputs) if name in varying]
+        costly = [1] if kind.startswith("Reduce") else _COSTLY_OPERANDS.get(kind, ())
+        if any(index in costly for index in given):
+            return False
+        if not all(_is_steady(inner, {*varying, *inner.inputs}, steady_ops) for inner in subgraphs):
+            return False
+        may_vary = given or subgraphs or kind.startswith(_RANDOM) or kind in steady_ops
+        if may_vary and kind not in ("Shape", "Size"):
+            varying.update(filter(None, node.outputs))
+    return True
+
+
+def op_that_may_crash(model: Model, empty_inputs: Iterable[str]) -> str | None:
+    """An op that cannot take an empty tensor, and may get one from those inputs."""
+    for function in model.functions.values():
+        if found := next(_crashing_ops(function.nodes), None):
+            return found
+    empty = set(empty_inputs)
+    for node in model.graph.nodes:
+        given = [name in empty for name in node.inputs]
+        # An empty cache that is joined to new values is the usual start of a stream.
+        gets_one = all(given) if node.kind == "Concat" else any(given)
+        if gets_one or node.kind in ("If", "Loop", "Scan"):  # whose subgraphs can read any value
+            if found := next(_crashing_ops([node]), None):
+                return found
+            empty.update(node.outputs)
+    return None
+
+
+def _crashing_ops(nodes: Iterable[Node]) -> Iterator[str]:
+    for node in nodes:
+        if (op := node.kind.rpartition(".")[2]) in CRASH_WHEN_EMPTY:
+            yield op
+        for graph in node.subgraphs():
+            yield from _crashing_ops(graph.nodes)

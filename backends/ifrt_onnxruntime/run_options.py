@@ -2,7 +2,7 @@
 
 import json
 
-from ifrt_onnxruntime.c_api import FATAL, api, made
+from ifrt_onnxruntime.c_api import FATAL, api, call_with_out_param
 from ifrt_py import PROFILING_KEY
 from ifrt_py.backend import Launch
 
@@ -34,7 +34,7 @@ class RunOptions:
 
     def __init__(self, launch: Launch) -> None:
         self._api = ort = api()
-        self.handle = handle = made(ort.CreateRunOptions)
+        self.handle = handle = call_with_out_param(ort.CreateRunOptions)
         config, tag = entries(launch)
         for key, value in config:
             ort.AddRunConfigEntry(handle, key, value)

@@ -10,8 +10,8 @@ from pathlib import Path
 import attrs
 
 from ifrt_onnxruntime import providers
-from ifrt_onnxruntime.c_api import FATAL, api, made
-from ifrt_onnxruntime.graph import OWN_FILE
+from ifrt_onnxruntime.c_api import FATAL, api, call_with_out_param
+from ifrt_py.frontends.onnx.weights import OWN_FILE
 
 OPTIMIZATION_LEVELS = {"disabled": 0, "basic": 1, "extended": 2, "all": 99}
 
@@ -28,7 +28,7 @@ class Settings:
 class Session:
     """A model that is ready to run. With `save_to`, its optimized form is written there.
 
-    If `model` is from `Graph.without_weights`, then `whole` is the model that has them.
+    If `model` is from `without_weights`, then `whole` is the model that has them.
     """
 
     handle = 0
@@ -46,7 +46,7 @@ class Session:
         self._release, self._process = ort.ReleaseSession, os.getpid()
         self._whole = whole  # the session may point into it
         with contextlib.ExitStack() as stack:
-            options = made(ort.CreateSessionOptions)
+            options = call_with_out_param(ort.CreateSessionOptions)
             stack.callback(ort.ReleaseSessionOptions, options)
             _configure(options, settings)
             if save_to is not None:
@@ -54,7 +54,9 @@ class Session:
             if whole is not None:
                 _lend(options, whole)
             if not external_data:
-                self.handle = made(ort.CreateSessionFromArray, ort.env, model, len(model), options)
+                self.handle = call_with_out_param(
+                    ort.CreateSessionFromArray, ort.env, model, len(model), options
+                )
                 return
             # External data loads only by path. In a new folder, nothing else can be reached.
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -62,7 +64,7 @@ class Session:
             for name, data in {**external_data, path.name: model}.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
-            self.handle = made(ort.CreateSession, ort.env, bytes(path), options)
+            self.handle = call_with_out_param(ort.CreateSession, ort.env, bytes(path), options)
 
     def run(
         self, options: int | None, inputs: Mapping[str, int], outputs: Sequence[str]

@@ -1,6 +1,7 @@
 """NumPy arrays as `OrtValue`s, and back."""
 
 import contextlib
+import copy
 import ctypes
 import itertools
 import math
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ifrt_onnxruntime.c_api import api, made
+from ifrt_onnxruntime.c_api import api, call_with_out_param
 from ifrt_onnxruntime.session import Session, Settings
 from ifrt_py import ArraySpec, InvalidArgumentError, Program
 from ifrt_py.core import arguments
-from ifrt_py.system.protobuf import Message, field
+from ifrt_py.frontends.onnx.graph import Model
+from ifrt_py.frontends.onnx.schema import dtype_of, protos, text
 
-# `enum ONNXTensorElementDataType`, from 1. Its last few are not in the order of onnx.proto.
+# `enum ONNXTensorElementDataType`, from 1. Its last few are not in the order of onnx.proto, so a
+# number of the one must become a dtype before it is compared with a number of the other.
 _ELEMENT_TYPES = """
     float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 complex64
     complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4
@@ -26,7 +29,6 @@ _STRING = 8
 # NumPy gives each of these a whole byte, and ONNX packs them.
 _BITS = {"uint4": 4, "int4": 4, "float4_e2m1fn": 4, "uint2": 2, "int2": 2}
 _TENSOR, _SEQUENCE, _MAP = 1, 2, 3
-_OF_TENSOR, _OF_SEQUENCE, _OF_MAP, _OF_OPTIONAL = 1, 4, 5, 9  # the fields of a `TypeProto`
 
 
 def element_type(dtype: np.dtype[Any]) -> int:
@@ -41,10 +43,17 @@ def is_plain(spec: ArraySpec) -> bool:
     return spec.dtype.kind not in "OT" and spec.dtype.name not in _BITS
 
 
+def declared_types(program: Program, model: Model) -> dict[str, Any]:
+    """The `TypeProto` of each input that is a sequence, a map or optional."""
+    wanted = {spec.path for spec in program.inputs if spec.dtype.kind == "O"}
+    types = {text(value.name): value.type for value in model.proto.graph.input}
+    return {name: copy.deepcopy(types[name]) for name in wanted}  # a part would keep the model
+
+
 def run(
     session: Session,
     program: Program,
-    types: Mapping[str, Message],
+    types: Mapping[str, Any],
     args: Sequence[NDArray[Any]],
     options: int | None,
 ) -> list[NDArray[Any]]:
@@ -55,7 +64,7 @@ def run(
     specs, optional = program.inputs, args[len(program.inputs) :]
     with _Values() as values:
         inputs = {
-            spec.path: values.of_input(spec, arg, types[spec.path])
+            spec.path: values.of_input(spec, arg, types.get(spec.path))
             for spec, arg in zip(specs, args, strict=False)
             if not (spec.dtype.kind == "O" and arg.shape == () and arg[()] is None)
         }
@@ -73,7 +82,7 @@ class _Values(contextlib.ExitStack):
         self.callback(api().ReleaseValue, value)
         return value
 
-    def of_input(self, spec: ArraySpec, arg: NDArray[Any], declared: Message) -> int:
+    def of_input(self, spec: ArraySpec, arg: NDArray[Any], declared: Any) -> int:
         if spec.dtype.kind != "O":
             return self.tensor(arg)
         try:
@@ -84,60 +93,67 @@ class _Values(contextlib.ExitStack):
     def read(self, value: int) -> Any:
         """An array, a list, a dict or None."""
         ort = api()
-        if not value or not made(ort.HasValue, value, kind=ctypes.c_int):
+        if not value or not call_with_out_param(ort.HasValue, value, kind=ctypes.c_int):
             return None
-        if (kind := made(ort.GetValueType, value, kind=ctypes.c_int)) == _TENSOR:
+        if (kind := call_with_out_param(ort.GetValueType, value, kind=ctypes.c_int)) == _TENSOR:
             return _read_tensor(value)
         parts = [
-            self.read(self.owned(made(ort.GetValue, value, index, ort.allocator)))
-            for index in range(made(ort.GetValueCount, value, kind=ctypes.c_size_t))
+            self.read(self.owned(call_with_out_param(ort.GetValue, value, index, ort.allocator)))
+            for index in range(call_with_out_param(ort.GetValueCount, value, kind=ctypes.c_size_t))
         ]
         return dict(zip(*(p.tolist() for p in parts), strict=True)) if kind == _MAP else parts
 
-    def _of(self, held: Any, declared: Message) -> int:
+    def _of(self, held: Any, declared: Any) -> int:
         """`declared` is a `TypeProto`."""
-        if declared.all(_OF_OPTIONAL):
-            return self._of(held, declared.child(_OF_OPTIONAL).child(1))
-        if declared.all(_OF_SEQUENCE):
-            part = declared.child(_OF_SEQUENCE).child(1)
+        if declared.HasField("optional_type"):
+            return self._of(held, declared.optional_type.elem_type)
+        if declared.HasField("sequence_type"):
+            part = declared.sequence_type.elem_type
             parts = [self._of(each, part) for each in _checked(held, list)]
             return self._compound(_SEQUENCE, parts) if parts else self._empty_sequence(part)
-        if declared.all(_OF_MAP):
-            kinds = declared.child(_OF_MAP)
-            keys = _column(_checked(held, dict), kinds.one(1))
-            values = _column(held.values(), kinds.child(2).child(_OF_TENSOR).one(1))
+        if declared.HasField("map_type"):
+            kinds = declared.map_type
+            keys = _column(_checked(held, dict), dtype_of(kinds.key_type))
+            values = _column(held.values(), dtype_of(kinds.value_type.tensor_type.elem_type))
             return self._compound(_MAP, [self.tensor(keys), self.tensor(values)])
-        if element_type(_checked(held, np.ndarray).dtype) != (
-            kind := declared.child(_OF_TENSOR).one(1)
-        ):
-            raise TypeError(f"expected {_name(kind)}, got {held.dtype}")
+        wanted = dtype_of(declared.tensor_type.elem_type)
+        if element_type(_checked(held, np.ndarray).dtype) != element_type(wanted):
+            name = "string" if wanted.kind == "T" else wanted
+            raise TypeError(f"expected {name}, got {held.dtype}")
         return self.tensor(held)
 
     def _compound(self, kind: int, parts: Sequence[int]) -> int:
         values = (ctypes.c_void_p * len(parts))(*parts)
-        return self.owned(made(api().CreateValue, values, len(parts), kind))
+        return self.owned(call_with_out_param(api().CreateValue, values, len(parts), kind))
 
     def tensor(self, array: NDArray[Any]) -> int:
         ort, kind = api(), element_type(array.dtype)
         layout = (ctypes.c_int64 * array.ndim)(*array.shape), array.ndim, kind
         if kind == _STRING:
-            value = self.owned(made(ort.CreateTensorAsOrtValue, ort.allocator, *layout))
-            for index, text in enumerate(map(str.encode, array.ravel().tolist())):
-                place = made(ort.GetResizedStringTensorElementBuffer, value, index, len(text))
-                ctypes.memmove(place, text, len(text))
+            value = self.owned(
+                call_with_out_param(ort.CreateTensorAsOrtValue, ort.allocator, *layout)
+            )
+            for index, data in enumerate(map(str.encode, array.ravel().tolist())):
+                place = call_with_out_param(
+                    ort.GetResizedStringTensorElementBuffer, value, index, len(data)
+                )
+                ctypes.memmove(place, data, len(data))
             return value
-        data = np.ascontiguousarray(_packed(array) if array.dtype.name in _BITS else array)
-        self.callback(len, data)  # which keeps it alive
+        held = np.ascontiguousarray(_packed(array) if array.dtype.name in _BITS else array)
+        self.callback(len, held)  # which keeps it alive
         create = ort.CreateTensorWithDataAsOrtValue
-        return self.owned(made(create, ort.memory, data.ctypes.data, data.nbytes, *layout))
+        return self.owned(
+            call_with_out_param(create, ort.memory, held.ctypes.data, held.nbytes, *layout)
+        )
 
-    def _empty_sequence(self, part: Message) -> int:
+    def _empty_sequence(self, part: Any) -> int:
         """The C API cannot make one, but a model of one `SequenceEmpty` can."""
-        dtype = field(1, "dtype") + field(3, part.child(_OF_TENSOR).one(1)) + field(20, 2)
-        node = field(2, "y") + field(4, "SequenceEmpty") + field(5, dtype)
-        graph = field(1, node) + field(2, "empty") + field(12, field(1, "y"))
-        model = field(1, 8) + field(7, graph) + field(8, field(2, 13))
-        return self.owned(Session(model, {}, Settings()).run(None, {}, ["y"])[0])
+        dtype = {"name": "dtype", "type": "INT", "i": part.tensor_type.elem_type}
+        node = {"op_type": "SequenceEmpty", "output": ["y"], "attribute": [dtype]}
+        graph = {"name": "empty", "node": [node], "output": [{"name": "y"}]}
+        model = protos().ModelProto(ir_version=8, graph=graph, opset_import=[{"version": 13}])
+        session = Session(model.SerializeToString(), {}, Settings())
+        return self.owned(session.run(None, {}, ["y"])[0])
 
 
 def _checked(held: Any, kind: type) -> Any:
@@ -146,11 +162,11 @@ def _checked(held: Any, kind: type) -> Any:
     return held
 
 
-def _column(items: Iterable[Any], kind: int) -> NDArray[Any]:
+def _column(items: Iterable[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """A map's keys or values. Each must fit as a number must fit an input of that type."""
-    if kind == _STRING:
-        return np.array([_checked(item, str) for item in items], np.dtypes.StringDType())
-    spec = ArraySpec((), _name(kind))
+    if dtype.kind == "T":
+        return np.array([_checked(item, str) for item in items], dtype)
+    spec = ArraySpec((), dtype)
     return np.array([_number(item, spec) for item in items], spec.dtype)
 
 
@@ -161,10 +177,6 @@ def _number(item: Any, spec: ArraySpec) -> NDArray[Any]:
         raise ValueError(f"{item!r:.40} in a map does not fit {spec.dtype}") from error
 
 
-def _name(kind: int) -> str:
-    return _ELEMENT_TYPES.split()[kind - 1]
-
-
 def _read_tensor(value: int) -> NDArray[Any]:
     ort = api()
     kind, sizes, rank = ctypes.c_int(), ctypes.POINTER(ctypes.c_int64)(), ctypes.c_size_t()
@@ -172,10 +184,14 @@ def _read_tensor(value: int) -> NDArray[Any]:
     shape = tuple(sizes[: rank.value]) if rank.value else ()
     if kind.value == _STRING:
         return _read_strings(value, math.prod(shape)).reshape(shape)
-    name = _name(kind.value)
-    dtype, count = np.dtype(name), math.prod(shape)  # the runtime has loaded any from ml_dtypes
+    name = _ELEMENT_TYPES.split()[kind.value - 1]
+    if not hasattr(np, name):
+        import ml_dtypes  # noqa: F401 - it teaches NumPy the names of its types
+    dtype, count = np.dtype(name), math.prod(shape)
     data = np.empty(-(-count * _BITS.get(name, 8 * dtype.itemsize) // 8), np.uint8)
-    ctypes.memmove(data.ctypes.data, made(ort.GetTensorMutableData, value), data.size)
+    ctypes.memmove(
+        data.ctypes.data, call_with_out_param(ort.GetTensorMutableData, value), data.size
+    )
     if bits := _BITS.get(name):
         data = (data[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)).ravel()[:count] & (
             2**bits - 1
@@ -184,11 +200,11 @@ def _read_tensor(value: int) -> NDArray[Any]:
 
 
 def _read_strings(value: int, count: int) -> NDArray[Any]:
-    size = made(api().GetStringTensorDataLength, value, kind=ctypes.c_size_t)
+    size = call_with_out_param(api().GetStringTensorDataLength, value, kind=ctypes.c_size_t)
     buffer, starts = ctypes.create_string_buffer(size), (ctypes.c_size_t * count)()
     api().GetStringTensorContent(value, buffer, size, starts, count)
-    text, spans = buffer.raw, itertools.pairwise([*starts, size])
-    return np.array([text[start:end].decode() for start, end in spans], np.dtypes.StringDType())
+    data, spans = buffer.raw, itertools.pairwise([*starts, size])
+    return np.array([data[start:end].decode() for start, end in spans], np.dtypes.StringDType())
 
 
 def _packed(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -16,15 +16,12 @@ from ifrt_py.core import custom_calls
 from ifrt_py.system import reentry, source_paths
 from ifrt_py.system.protobuf import field
 from ifrt_xla import jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
+from ifrt_xla.schema import protos
 from ifrt_xla.tracing.tracer import MODULE_PREFIX
 
 _LONGEST_MESSAGE = 2000
-# XLA's settings that name a folder, with their numbers in xla.proto. It saves them with the code.
-_FOLDERS = {
-    "xla_gpu_cuda_data_dir": 61,
-    "xla_dump_to": 109,
-    "xla_gpu_per_fusion_autotune_cache_dir": 310,
-}
+# XLA's settings that name a folder. It saves them with the code.
+_FOLDERS = ("xla_gpu_cuda_data_dir", "xla_dump_to", "xla_gpu_per_fusion_autotune_cache_dir")
 _UNUSED_FIELD = 2047  # whose tag is as long as theirs
 
 
@@ -134,12 +131,17 @@ class Compiler:
     def _without_folders(self, data: bytes) -> bytes:
         """Blanks XLA's settings that name one, and keeps the length of all that encloses them."""
         settings = self._options.executable_build_options.debug_options
-        for name, number in _FOLDERS.items():
+        for name in _FOLDERS:
             if folder := str(self.overrides.get(name) or getattr(settings, name, "")).encode():
                 blank = bytes(len(folder))
-                data = data.replace(field(number, folder), field(_UNUSED_FIELD, blank))
+                setting = protos().DebugOptions(**{name: folder}).SerializeToString()
+                data = data.replace(setting, field(_UNUSED_FIELD, blank))
                 # An override is also kept by its name. Loading takes our options in its place.
-                old, new = (field(1, name) + field(2, field(1, v)) for v in (folder, blank))
+                entry = protos().CompileOptionsProto.EnvOptionOverridesEntry
+                old, new = (
+                    entry(key=name, value={"string_field": value}).SerializeToString()
+                    for value in (folder, blank)
+                )
                 data = data.replace(old, new)
         return data
 

@@ -14,21 +14,13 @@ from typing import Any
 from jax.extend import xla
 from jax.extend.mlir import ir
 
-from ifrt_py.system.protobuf import Message, field, packed
 from ifrt_xla import jaxlib_api, probes
+from ifrt_xla.schema import protos
 
 _COLLECTIVES = {"all-reduce", "all-gather", "all-to-all", "ragged-all-to-all", "reduce-scatter"}
 _COLLECTIVES |= {"collective-permute", "collective-broadcast"}
 _SUFFIX = ".probed"
 _LONGEST_BYTECODE = 2**28  # XLA copies the constants several times to give them to us
-
-# The numbers of fields in XLA's hlo.proto and xla_data.proto.
-_NAME, _COMPUTATIONS, _ENTRY_ID, _SCHEDULE, _FRAMES = 1, 3, 6, 7, 17  # of a module
-_INSTRUCTIONS, _COMPUTATION_ID, _ROOT_ID = 2, 5, 6
-_OPCODE, _SHAPE, _TARGET, _ID, _OPERANDS, _CONFIG = 2, 3, 28, 35, 36, 43  # of an instruction
-_HAS_EFFECT, _ALIASES, _API_VERSION = 65, 74, 77
-_TYPE, _PARTS, _LAYOUT = 2, 4, 5  # of a shape
-_S32, _TUPLE, _TOKEN, _TYPED_FFI = 4, 13, 17, 4  # and some of their values
 
 _lock = threading.Lock()
 _compiling = 0
@@ -45,6 +37,7 @@ def can_add(bytecode_size: int, *, donates: bool) -> bool:
 def adding(module: Any) -> Iterator[None]:
     """Has XLA add the probes if it compiles `module` inside the block."""
     global _compiling
+    protos()  # here, so that no thread of XLA's has to import protobuf
     # XLA has one list of transformations for the whole process. Ours knows its modules by name.
     name = module.operation.attributes["sym_name"].value + _SUFFIX
     module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
@@ -62,91 +55,75 @@ def adding(module: Any) -> Iterator[None]:
                 xla.clear_hlo_module_transformation(probes.PREFIX, **where)
 
 
-def _transform(proto: bytes) -> bytes | None:
-    module = Message(proto)
-    if not module.text(_NAME).endswith(_SUFFIX):
+def _transform(serialized: bytes) -> bytes | None:
+    module = protos().HloModuleProto.FromString(serialized)
+    if not str(module.name).endswith(_SUFFIX):
         return None
-    # The schedule maps a computation's id to a message with the ids of its instructions.
-    pairs = map(Message, Message(module.one(_SCHEDULE)).all(1))
-    orders = {pair.one(1): Message(pair.one(2, b"")).numbers(1) for pair in pairs}
-    parts = [module.without(_COMPUTATIONS, _SCHEDULE, _FRAMES), field(_FRAMES, _frames(module))]
-    for data in module.all(_COMPUTATIONS):
-        number, added = (computation := Message(data)).one(_COMPUTATION_ID), b""
-        if number in orders:  # a fusion's is not
-            probed = _Computation(computation, orders[number], number == module.one(_ENTRY_ID))
-            orders[number], added = probed.order, b"".join(probed.added)
-        parts.append(field(_COMPUTATIONS, b"".join([data, added])))
-    entries = (field(1, n) + field(2, field(1, packed(order))) for n, order in orders.items())
-    return b"".join([*parts, field(_SCHEDULE, b"".join(field(1, entry) for entry in entries))])
+    for computation in module.computations:
+        if computation.id in module.schedule.sequences:  # a fusion has no schedule
+            order = module.schedule.sequences[computation.id].instruction_ids
+            is_entry = computation.id == module.entry_computation_id
+            order[:] = _Probing(computation).order_with_probes(list(order), is_entry)
+    if not jaxlib_api.transforms_keep_frames():
+        # Before 0.12, jaxlib numbers the ops' stack frames anew, callers first, but keeps its old
+        # table. If each frame is called by the one before it, each op keeps its source line.
+        for index, frame in enumerate(module.stack_frame_index.stack_frames):
+            frame.parent_frame_id = index
+    return bytes(module.SerializeToString())
 
 
-def _frames(module: Message) -> bytes:
-    """The table of stack frames that makes each op keep its source line.
+class _Probing:
+    """Adds probes to the instructions of an `HloComputationProto`."""
 
-    Before 0.12, jaxlib numbers the ops' frames anew, callers first, but keeps its old table. If
-    each frame is called by the one before it, the numbers stay the same.
-    """
-    table = Message(module.one(_FRAMES, b""))
-    if jaxlib_api.transforms_keep_frames():
-        return table.without()
-    frames = [Message(frame).without(2) + field(2, n) for n, frame in enumerate(table.all(4))]
-    return table.without(4) + b"".join(field(4, frame) for frame in frames)
+    def __init__(self, computation: Any) -> None:
+        self._computation = computation
+        self._instructions = {each.id: each for each in computation.instructions}
+        self._ids = itertools.count(max(self._instructions) + 1)
+        self._order: list[int] = []
 
-
-class _Computation:
-    """Works out a computation's new `order`, and the instructions to be `added` to it."""
-
-    def __init__(self, computation: Message, order: Sequence[int], is_entry: bool) -> None:
-        instructions = {
-            each.one(_ID): each for each in map(Message, computation.all(_INSTRUCTIONS))
-        }
-        self.order: list[int] = []
-        self.added: list[bytes] = []
-        self._ids: Iterator[int] = itertools.count(max(instructions) + 1)
-        first = [n for n in order if is_entry and instructions[n].text(_OPCODE) == "parameter"]
-        self.order += first
-        awaited = [self._start({n: instructions[n].one(_SHAPE) for n in first})] if is_entry else []
+    def order_with_probes(self, order: Sequence[int], is_entry: bool) -> list[int]:
+        """Adds them, and gives the ids of all the instructions in the order in which they run."""
+        instructions = self._instructions
+        first = [n for n in order if is_entry and instructions[n].opcode == "parameter"]
+        self._order += first
+        awaited = [self._start(first)] if is_entry else []
         for number in itertools.filterfalse(set(first).__contains__, order):
             instruction = instructions[number]
-            if is_collective := instruction.text(_OPCODE) in _COLLECTIVES:
-                self._probe("enter", instruction.numbers(_OPERANDS))
-            self.order.append(number)
+            if is_collective := instruction.opcode in _COLLECTIVES:
+                self._probe("enter", instruction.operand_ids)
+            self._order.append(number)
             if is_collective:
                 self._probe("leave", [number])
-            if instruction.one(_HAS_EFFECT) or number == computation.one(_ROOT_ID):
-                shape = Message(instruction.one(_SHAPE))
-                is_empty = shape.one(_TYPE) == _TUPLE and not shape.all(_PARTS)
-                awaited += instruction.numbers(_OPERANDS) if is_empty else [number]
+            if instruction.custom_call_has_side_effect or number == self._computation.root_id:
+                is_tuple = instruction.shape.element_type == protos().PrimitiveType.TUPLE
+                is_empty = is_tuple and not instruction.shape.tuple_shapes
+                awaited += instruction.operand_ids if is_empty else [number]
         if is_entry:
             self._probe("end", awaited)
+        return self._order
 
-    def _start(self, parameters: dict[int, memoryview]) -> int:
+    def _start(self, parameters: Sequence[int]) -> int:
         """XLA orders ops by their buffers, so this claims to write each parameter in place."""
-        arrays = {n: s for n, s in parameters.items() if Message(s).one(_TYPE) != _TOKEN}
-        aliases = [field(1, packed([index + 1])) + field(2, index) for index in range(len(arrays))]
-        scalar = field(_TYPE, _S32) + field(_LAYOUT, b"")
-        return self._probe("start", list(arrays), [scalar, *arrays.values()], aliases)
+        shapes = {n: self._instructions[n].shape for n in parameters}
+        arrays = {n: s for n, s in shapes.items() if s.element_type != protos().PrimitiveType.TOKEN}
+        probe = self._probe("start", list(arrays))
+        probe.shape.tuple_shapes.add(element_type="S32", layout=protos().LayoutProto())
+        probe.shape.tuple_shapes.extend(arrays.values())
+        for index in range(len(arrays)):
+            probe.output_operand_aliasing.add(output_shape_index=[index + 1], operand_index=index)
+        return int(probe.id)
 
-    def _probe(
-        self,
-        kind: str,
-        operands: Sequence[int],
-        results: Sequence[bytes | memoryview] = (),
-        aliases: Sequence[bytes] = (),
-    ) -> int:
+    def _probe(self, kind: str, operands: Sequence[int]) -> Any:
         number, target = next(self._ids), probes.PREFIX + kind
-        values: dict[int, Any] = {
-            _NAME: f"{target}.{number}",
-            _OPCODE: "custom-call",
-            _SHAPE: field(_TYPE, _TUPLE) + b"".join(field(_PARTS, shape) for shape in results),
-            _TARGET: target,
-            _ID: number,
-            _OPERANDS: packed(operands),
-            _CONFIG: "{}",
-            _HAS_EFFECT: 1,
-            _API_VERSION: _TYPED_FFI,
-        }
-        fields = [*values.items(), *((_ALIASES, alias) for alias in aliases)]
-        self.added.append(field(_INSTRUCTIONS, b"".join(itertools.starmap(field, fields))))
-        self.order.append(number)
-        return number
+        self._order.append(number)
+        return self._computation.instructions.add(
+            id=number,
+            name=f"{target}.{number}",
+            opcode="custom-call",
+            shape={"element_type": "TUPLE"},
+            operand_ids=operands,
+            backend_config=b"{}",
+            custom_call_target=target,
+            custom_call_has_side_effect=True,
+            custom_call_api_version="API_VERSION_TYPED_FFI",
+        )

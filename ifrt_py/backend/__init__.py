@@ -9,6 +9,8 @@ from ifrt_py.backend.option import Option
 from ifrt_py.backend.packing import Packing
 from ifrt_py.backend.tracer import Tracer
 from ifrt_py.core.device import SimpleDevice, device_label
+from ifrt_py.core.payload import Payload
+from ifrt_py.core.signature import Signature
 
 __all__ = [
     "Backend",
@@ -19,8 +21,10 @@ __all__ = [
     "Launch",
     "Option",
     "Packing",
+    "Payload",
     "Probe",
     "Shortcut",
+    "Signature",
     "SimpleDevice",
     "Timing",
     "Tracer",

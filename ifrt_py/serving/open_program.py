@@ -10,7 +10,7 @@ from ifrt_py.core import dimensions
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.program import Program
-from ifrt_py.frontends.onnx.model import describe
+from ifrt_py.frontends.onnx.model import outline, signature_of
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.isolation import shapes
 from ifrt_py.serving.layout import Layout
@@ -112,7 +112,7 @@ def naming(program: Program, rows: str | None = None) -> str | None:
     wanted = zip(
         (*inputs, *program.outputs), (*(spec.shape for spec in inputs), *outputs), strict=True
     )
-    _, model = describe(program.bytecode)
+    model = signature_of(outline(program.bytecode))
     own = {spec.path: spec.shape for spec in (*model.inputs, *model.outputs)}
     dims = {spec.path: shape for spec, shape in wanted if shape != own.get(spec.path)}
     if not dims or any(... in shape for shape in dims.values()):

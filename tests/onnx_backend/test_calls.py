@@ -2,9 +2,11 @@
 
 import asyncio
 import ctypes
+import threading
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from hypothesis import given
@@ -12,7 +14,8 @@ from hypothesis import strategies as st
 
 import ifrt_profiling
 import ifrt_py as ifrt
-from ifrt_onnxruntime import c_api, executable
+from ifrt_onnxruntime import c_api, executable, values
+from ifrt_onnxruntime.executable import SessionExecutable
 from ifrt_py import serving, testing
 from onnx_models import ADD, COUNT, FOREVER, SHARES, keyed, model, program, with_conditions
 
@@ -162,7 +165,7 @@ def test_custom_options_reach_the_run_options_under_a_prefix(client, monkeypatch
     @prototype
     def run(session, options, *rest):
         names = ("ifrt.tenant", "ifrt.ids", "ifrt.long", own, f"ifrt.{own}")
-        tag = c_api.made(api.RunOptionsGetRunTag, options, kind=ctypes.c_char_p)
+        tag = c_api.call_with_out_param(api.RunOptionsGetRunTag, options, kind=ctypes.c_char_p)
         seen.append([tag, *(api.GetRunConfigEntry(options, name.encode()) for name in names)])
         return real_run(session, options, *rest)
 
@@ -244,6 +247,52 @@ def test_a_short_run_of_a_loop_does_not_put_the_next_on_the_callers_thread(clien
 
     with pytest.raises(ifrt.CancelledError):
         asyncio.run(wait_briefly()).wait(60)
+
+
+SIZE_FROM_VALUE = {
+    "a range": "r = Range(zero, n, one) y = ReduceSum(r)",
+    "a shape": "s = Unsqueeze(n, axes) e = Expand(one, s) y = ReduceSum(e)",
+    "a value that was computed": "m = Abs(n) r = Range(zero, m, one) y = ReduceSum(r)",
+    "a search": "s = Unsqueeze(n, axes) found = NonZero(s) y = ReduceSum(found)",
+    "a branch": """c = Less(n, one) y = If(c) <
+        then_branch = a () => (int64 t) { t = Identity(one) },
+        else_branch = b () => (int64 e) { e = Identity(zero) }>""",
+    "a branch's body": """size = Size(n) c = Equal(size, one) y = If(c) <
+        then_branch = a () => (int64 t) { r = Range(zero, n, one) t = ReduceSum<keepdims = 0>(r) },
+        else_branch = b () => (int64 e) { e = Identity(zero) }>""",
+}
+SIZE_FROM_SHAPE = "size = Size(n) r = Range(zero, size, one) m = Add(r, n) y = ReduceSum(m)"
+
+
+@pytest.mark.parametrize("body", [*SIZE_FROM_VALUE.values(), SIZE_FROM_SHAPE])
+def test_only_a_model_whose_shapes_decide_its_time_runs_on_the_callers_thread(
+    client, monkeypatch, body
+):
+    threads, run = [], SessionExecutable.run
+    monkeypatch.setattr("ifrt_onnxruntime.executable._INSTANT_SECONDS", 60)
+    monkeypatch.setattr(
+        SessionExecutable, "run", lambda *args: threads.append(threading.get_ident()) or run(*args)
+    )
+    constants = "<int64 zero = {0}, int64 one = {1}, int64[1] axes = {0}>"
+    executable = client.compile(program(f"f (int64 n) => (int64[] y) {constants} {{ {body} }}"))
+    for _ in range(20):
+        executable.execute([np.int64(1)]).wait()
+    assert (threading.get_ident() in threads) == (body == SIZE_FROM_SHAPE)
+
+
+@pytest.mark.parametrize("dtype", ["uint2", "int2", "float8_e8m0fnu", "int4", "float32"])
+def test_the_element_of_a_sequence_is_checked_against_its_declared_dtype(dtype):
+    """onnx.proto and ONNX Runtime's C API give the first three of these different numbers."""
+    number = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    declared = onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(number, [2]))
+    for given_dtype in ("uint2", "int2", "float8_e8m0fnu", "int4", "float32"):
+        rows = np.fromiter([np.ones(2, given_dtype)], object)
+        with values._Values() as held:
+            if given_dtype == dtype:
+                assert held.of_input(ifrt.ArraySpec((None,), object, "x"), rows, declared)
+                continue
+            with pytest.raises(ifrt.InvalidArgumentError, match=f"expected {dtype}, got"):
+                held.of_input(ifrt.ArraySpec((None,), object, "x"), rows, declared)
 
 
 def test_xla_cannot_cancel():

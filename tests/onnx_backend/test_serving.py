@@ -210,7 +210,7 @@ def test_a_bound_input_with_rows_cannot_be_batched(client):
 
 def test_a_queues_run_can_be_stopped_however_short_the_last_was(client, monkeypatch):
     monkeypatch.setattr("ifrt_onnxruntime.executable._INSTANT_SECONDS", 60)
-    monkeypatch.setattr("ifrt_onnxruntime.graph.Graph.has_loop", lambda graph: False)
+    monkeypatch.setattr("ifrt_onnxruntime.graph.time_follows_from_shapes", lambda *_: True)
     with serving.Queue(client.compile(program(COUNT))) as queue:
         queue.submit([np.int64([1])]).result(60)
         with pytest.raises(ifrt.DeadlineExceededError):

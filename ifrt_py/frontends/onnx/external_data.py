@@ -1,23 +1,21 @@
 """The weights that an ONNX model keeps in files beside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ifrt_py.core.errors import DataLossError, InvalidArgumentError, NotFoundError
+from ifrt_py.frontends.onnx.schema import text
+from ifrt_py.frontends.onnx.weights import OWN_FILE
 from ifrt_py.system import files
-from ifrt_py.system.protobuf import Message
 
-# For each kind of message in onnx.proto, the fields through which a tensor can be reached.
-_PARTS = {
-    "model": {7: "graph", 25: "function"},
-    "graph": {1: "node", 5: "tensor", 15: "sparse"},
-    "function": {7: "node", 11: "attribute"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 10: "tensor", 6: "graph", 11: "graph", 22: "sparse", 23: "sparse"},
-    "sparse": {1: "tensor", 2: "tensor"},
-}
-_NAME, _ENTRIES, _IS_EXTERNAL = 8, 13, 14
+
+class Place(NamedTuple):
+    """A range of bytes in an external data file."""
+
+    location: str
+    offset: int
+    length: int
 
 
 class Tensor(NamedTuple):
@@ -28,9 +26,25 @@ class Tensor(NamedTuple):
     end: int
 
 
-def tensors_of(model: bytes) -> list[Tensor]:
-    """Those that are external, in subgraphs and attributes too."""
-    return list(_tensors(Message(model), "model"))
+def tensors_of(model: Any) -> list[Tensor]:
+    """The external tensors of a `ModelProto`, in subgraphs and attributes too."""
+    tensors = [*_in_graph(model.graph)]
+    for function in model.functions:
+        tensors += [*_in_nodes(function.node), *_in_attributes(function.attribute_proto)]
+    found = []
+    for tensor in tensors:
+        if (place := place_of(tensor)) and place.location != OWN_FILE:
+            found.append(Tensor(text(tensor.name), place.location, place.offset + place.length))
+    return found
+
+
+def place_of(tensor: Any) -> Place | None:
+    """Where the data of a `TensorProto` is, if it is external."""
+    if tensor.data_location != tensor.EXTERNAL:
+        return None
+    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+    offset, length = (int(entries.get(key, 0)) for key in ("offset", "length"))
+    return Place(entries.get("location", ""), offset, length)
 
 
 def read(tensors: Sequence[Tensor], model_path: files.FilePath | None) -> dict[str, bytes]:
@@ -59,18 +73,29 @@ def stays_inside(location: str) -> bool:
     return bool(path.parts) and not (path.is_absolute() or ".." in path.parts or "\0" in location)
 
 
-def _tensors(message: Message, kind: str) -> Iterator[Tensor]:
-    if kind == "tensor":
-        if message.one(_IS_EXTERNAL):
-            entries = {entry.text(1): entry.text(2) for entry in message.children(_ENTRIES)}
-            end = int(entries.get("offset", 0)) + int(entries.get("length", 0))
-            yield Tensor(message.text(_NAME), entries.get("location", ""), end)
-        return
-    for number, part in _PARTS[kind].items():
-        for data in message.all(number):
-            # Most of a model's fields are nodes, and few of those need taking apart.
-            if part != "node" or b"location" in data.tobytes():
-                yield from _tensors(Message(data), part)
+def _in_graph(graph: Any) -> Iterator[Any]:
+    yield from _in_nodes(graph.node)
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+
+
+def _in_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
+    for node in nodes:
+        yield from _in_attributes(node.attribute)
+
+
+def _in_attributes(attributes: Iterable[Any]) -> Iterator[Any]:
+    """By the fields that are set, as a reader need not heed an attribute's declared type."""
+    for attribute in attributes:
+        for field, value in attribute.ListFields():
+            parts = value if field.name.endswith("s") else [value]
+            if field.name in ("t", "tensors"):
+                yield from parts
+            elif field.name in ("g", "graphs"):
+                yield from (tensor for graph in parts for tensor in _in_graph(graph))
+            elif field.name in ("sparse_tensor", "sparse_tensors"):
+                yield from (tensor for each in parts for tensor in (each.values, each.indices))
 
 
 def _path(tensor: Tensor, model: Path) -> Path:

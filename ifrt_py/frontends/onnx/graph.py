@@ -1,65 +1,72 @@
-"""An ONNX model's nodes and weights, without the onnx package. Numbers are onnx.proto's fields."""
+"""An ONNX model's nodes and weights as plain values, for code that follows its data flow."""
 
 import functools
 import math
-import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ifrt_py.core.array import ArraySpec, HostArray
-from ifrt_py.frontends.onnx import model
-from ifrt_py.system.protobuf import Message
-
-_FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS = range(1, 9)
+from ifrt_py.frontends.onnx import external_data, model
+from ifrt_py.frontends.onnx.schema import dtype_of, text
+from ifrt_py.frontends.onnx.weights import OWN_FILE
 
 
 class Tensor:
     """A weight. Its data is a view of the model's bytes wherever it can be."""
 
-    def __init__(self, message: Message, files: Mapping[str, bytes]) -> None:
-        self._message, self._files = message, files
-        self.name = message.text(8)
-        self.shape = tuple(message.numbers(1))
-        self.dtype = model.dtype_of(message.one(2))
+    def __init__(self, proto: Any, files: Mapping[str, bytes]) -> None:
+        self._proto, self._files = proto, files
+        self.name = text(proto.name)
+        self.shape = tuple(proto.dims)
+        self.dtype = dtype_of(proto.data_type)
 
     def array(self) -> HostArray | None:
         """None for the types that are narrower than a byte."""
-        message, dtype, count = self._message, self.dtype, math.prod(self.shape)
+        proto, dtype = self._proto, self.dtype
         if dtype.name.endswith(("int2", "int4")) or dtype.name.startswith("float4"):
             return None
+        flat: HostArray
         if dtype.kind == "T":
-            return np.array(list(map(_text, message.all(6))), dtype).reshape(self.shape)
-        if message.one(14):
-            entries = {entry.text(1): entry.text(2) for entry in message.children(13)}
-            data, offset = self._files[entries["location"]], int(entries.get("offset", 0))
-            return np.frombuffer(data, dtype, count, offset).reshape(self.shape)
-        if parts := message.all(9) or message.all(4) or message.all(10):
-            return np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), dtype).reshape(
-                self.shape
+            flat = np.array(list(map(text, proto.string_data)), dtype)
+        elif place := external_data.place_of(proto):
+            count = math.prod(self.shape)
+            flat = np.frombuffer(self._files[place.location], dtype, count, place.offset)
+        elif proto.HasField("raw_data"):
+            flat = np.frombuffer(proto.raw_data, dtype)
+        elif proto.float_data or proto.double_data:  # a complex number takes two
+            flat = np.array(proto.float_data or proto.double_data, np.finfo(dtype).dtype).view(
+                dtype
             )
-        numbers = np.array(message.numbers(5) or message.numbers(7) or message.numbers(11), "u8")
-        return numbers.astype(f"u{dtype.itemsize}").view(dtype).reshape(self.shape)
+        else:  # a narrow float is stored as the integer with its bits
+            numbers = proto.int32_data or proto.int64_data or proto.uint64_data
+            flat = np.array(numbers, "u8" if proto.uint64_data else "i8")
+            flat = flat.astype(f"u{dtype.itemsize}").view(dtype)
+        return flat.reshape(self.shape)
 
 
 class Node:
     """`kind` is the op's name, after its domain and a dot unless that is ONNX's own."""
 
-    def __init__(self, message: Message, files: Mapping[str, bytes]) -> None:
-        self._message, self._files = message, files
-        self.inputs, self.outputs = (list(map(_text, message.all(n))) for n in (1, 2))
-        domain, op = message.text(7), message.text(4)
+    def __init__(self, proto: Any, files: Mapping[str, bytes]) -> None:
+        self._proto, self._files = proto, files
+        self.inputs, self.outputs = list(map(text, proto.input)), list(map(text, proto.output))
+        domain, op = text(proto.domain), text(proto.op_type)
         self.kind = op if domain in ("", "ai.onnx") else f"{domain}.{op}"
 
     @property
     def name(self) -> str:
-        return self._message.text(3)
+        return text(self._proto.name)
 
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:
         """In a function, one that stands for an attribute of the call is a `Reference`."""
-        return {own.text(1): _attribute(own, self._files) for own in self._message.children(5)}
+        return {text(own.name): _attribute(own, self._files) for own in self._proto.attribute}
+
+    def subgraphs(self) -> list["Graph"]:
+        """The graphs among its attributes, such as the body of a loop."""
+        return [Graph(own.g, self._files) for own in self._proto.attribute if own.HasField("g")]
 
 
 class Reference(str):
@@ -69,70 +76,73 @@ class Reference(str):
 class Graph:
     """A model's graph, one of a node, or the body of a function."""
 
-    def __init__(
-        self, message: Message, files: Mapping[str, bytes], *, function: bool = False
-    ) -> None:
-        self._message = message
-        self.nodes = [Node(node, files) for node in message.children(7 if function else 1)]
-        self.weights = [] if function else [Tensor(own, files) for own in message.children(5)]
-        self.defaults = {
-            own.text(1): _attribute(own, files) for own in message.children(11) if function
-        }
+    def __init__(self, proto: Any, files: Mapping[str, bytes], *, function: bool = False) -> None:
+        self._proto, self._files, self._is_function = proto, files, function
+        self.nodes = [Node(node, files) for node in proto.node]
         self.inputs, self.outputs = (
-            (list(map(_text, message.all(number))) for number in (4, 5))
-            if function
-            else ([value.text(1) for value in message.children(number)] for number in (11, 12))
+            [text(value if function else value.name) for value in values]
+            for values in (proto.input, proto.output)
         )
+
+    @functools.cached_property
+    def weights(self) -> list[Tensor]:
+        """Raises `ValueError` if one has a type that is not known here."""
+        own = () if self._is_function else self._proto.initializer
+        return [Tensor(tensor, self._files) for tensor in own]
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The attributes that a function has if its call gives none."""
+        own = self._proto.attribute_proto if self._is_function else ()
+        return {text(attribute.name): _attribute(attribute, self._files) for attribute in own}
 
     def declared(self, name: str) -> ArraySpec | None:
         """The type that the graph gives a value, if it does."""
-        values = (*self._message.children(13), *self._message.children(12))
-        return next((model.spec_of(value) for value in values if value.text(1) == name), None)
+        values = self._proto.value_info
+        if not self._is_function:
+            values = (*values, *self._proto.output)
+        return next((model.spec_of(value) for value in values if text(value.name) == name), None)
 
 
 class Model:
     """Raises `ValueError` if it is damaged.
 
     Attributes:
+        proto: The `protos().ModelProto`, without large weights.
         opset: The version of ONNX's own ops.
         functions: Those that it defines, by the `kind` of the nodes that call them.
     """
 
     def __init__(self, data: bytes, files: Mapping[str, bytes]) -> None:
-        message = Message(data)
-        self.graph = Graph(message.child(7), files)
-        own = [each.one(2) for each in message.children(8) if each.text(1) in ("", "ai.onnx")]
+        self.proto = proto = model.outline(data)
+        files = {**files, OWN_FILE: data}
+        self.graph = Graph(proto.graph, files)
+        own = [each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")]
         self.opset: int = max(own, default=1)
         self.functions = {
-            f"{each.text(10)}.{each.text(1)}": Graph(each, files, function=True)
-            for each in message.children(25)
+            f"{text(each.domain)}.{text(each.name)}": Graph(each, files, function=True)
+            for each in proto.functions
         }
 
 
-def _attribute(message: Message, files: Mapping[str, bytes]) -> Any:
-    if reference := message.text(21):
-        return Reference(reference)
-    kind = message.one(20)
-    if kind == _FLOAT:
-        return struct.unpack("<f", message.one(2, bytes(4)))[0]
-    if kind == _INT:
-        return _signed(message.one(3))
-    if kind == _STRING:
-        return message.text(4)
-    if kind == _TENSOR:
-        return Tensor(message.child(5), files)
-    if kind == _GRAPH:
-        return Graph(message.child(6), files)
-    if kind == _FLOATS:
-        return np.frombuffer(b"".join(message.all(7)), np.float32).tolist()
-    if kind == _INTS:
-        return list(map(_signed, message.numbers(8)))
-    return list(map(_text, message.all(9))) if kind == _STRINGS else None
-
-
-def _signed(number: int) -> int:
-    return number - (number >> 63 << 64)
-
-
-def _text(data: memoryview) -> str:
-    return str(data, errors="replace")
+def _attribute(proto: Any, files: Mapping[str, bytes]) -> Any:
+    if proto.ref_attr_name:
+        return Reference(text(proto.ref_attr_name))
+    match proto.type:
+        case proto.FLOAT:
+            return proto.f
+        case proto.INT:
+            return proto.i
+        case proto.STRING:
+            return text(proto.s)
+        case proto.TENSOR:
+            return Tensor(proto.t, files)
+        case proto.GRAPH:
+            return Graph(proto.g, files)
+        case proto.FLOATS:
+            return list(proto.floats)
+        case proto.INTS:
+            return list(proto.ints)
+        case proto.STRINGS:
+            return list(map(text, proto.strings))
+    return None

@@ -39,7 +39,7 @@ class OnnxPayload(Payload):
         return hashlib.sha256(facts.encode()).hexdigest()
 
     def text(self) -> str:
-        return model.text(self.bytecode)
+        return model.to_text(self.bytecode)
 
     def module(self) -> Any:
         return model.parse(self.bytecode)
@@ -65,8 +65,8 @@ class OnnxPayload(Payload):
     @classmethod
     def from_sections(cls, stored: Sections, entry: str, origin: str) -> tuple[Signature, Self]:
         description, bytecode = stored.description, stored.data[entry]
-        _, plain = model.describe(bytecode)
-        locations = {tensor.location for tensor in tensors_of(bytecode)}
+        plain = model.signature_of(outline := model.outline(bytecode))
+        locations = {tensor.location for tensor in tensors_of(outline)}
         if not all(map(stays_inside, locations)):
             raise ValueError("its external data is outside the model's folder")
         data = {location: stored.data[_DATA + location] for location in sorted(locations)}

@@ -16,6 +16,7 @@ from ifrt_py.core.program import Dims, Program
 from ifrt_py.frontends import other_files
 from ifrt_py.frontends.onnx import external_data, model, stack_traces, untyped_outputs
 from ifrt_py.frontends.onnx.payload import OnnxPayload
+from ifrt_py.frontends.onnx.schema import text
 from ifrt_py.system import files
 
 _LARGEST_MESSAGE = 2**31
@@ -46,10 +47,11 @@ def from_file(data: bytes, path: files.FilePath | None) -> Program:
     """The program in `data`, with the external data that lies beside `path`."""
     subject = "the model" if path is None else str(path)
     try:
-        if names := model.untyped_output_names(data):
+        outline = model.outline(data := stack_traces.removed(data))
+        if names := model.untyped_output_names(outline):
             data = untyped_outputs.with_types(model.parse(data), names, subject)
-        name, signature = model.describe(data := stack_traces.removed(data))
-        tensors = external_data.tensors_of(data)
+            outline = model.outline(data)
+        signature, tensors = model.signature_of(outline), external_data.tensors_of(outline)
     except model.UnsupportedError as error:
         raise CompileError(f"{subject} cannot be opened: in this ONNX model, {error}") from None
     except Error:
@@ -58,7 +60,8 @@ def from_file(data: bytes, path: files.FilePath | None) -> Program:
         raise CompileError(
             f"{subject} is not a whole ONNX model: {error}; download or export it again"
         ) from error
-    name = name if path is None else Path(path).name.removesuffix(".gz")
+    own_name = text(outline.graph.name) or "model"
+    name = own_name if path is None else Path(path).name.removesuffix(".gz")
     name = re.sub(r"(?i)\.onnx\Z", "", name)
     stored = MappingProxyType(external_data.read(tensors, path))
     return Program(name, signature, OnnxPayload(data, stored))

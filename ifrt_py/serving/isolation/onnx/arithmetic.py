@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_py.frontends.onnx.model import dtype_of
+from ifrt_py.frontends.onnx.schema import dtype_of
 from ifrt_py.serving.isolation import run, values
 from ifrt_py.serving.isolation.algebra import movement, reductions
 from ifrt_py.serving.isolation.algebra.elementwise import apply

@@ -42,7 +42,9 @@ class OnnxInterpreter:
         self._specs = program.inputs
         try:
             self._model = Model(program.bytecode, program.external_data)
-        except (ValueError, IndexError) as error:
+            for graph in (self._model.graph, *self._model.functions.values()):
+                _ = graph.weights, graph.defaults
+        except ValueError as error:
             raise UndecidedError(f"its graph cannot be read ({error})") from error
         self._weights = functools.cache(lambda graph: {w.name: weight(w) for w in graph.weights})
         self._spent = functools.cache(_spent)
