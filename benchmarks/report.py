@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 import ifrt_py as ifrt
 from benchmarks.harness import Row, duration
 from ifrt_profiling.store.ledger_file import LedgerFile
+from ifrt_profiling.store.schema import Writer
 
 RECORDS = 1_000_000
 
@@ -41,7 +42,8 @@ def rows() -> Iterator[Row]:
 
 def _write(path: Path) -> None:
     """One device that is busy for 85% of the time, with a key for each request and 500 tenants."""
-    chance, file = random.Random(0), LedgerFile(path, 2**40, 1)
+    writer = Writer(2**47, "host", 1)
+    chance, file = random.Random(0), LedgerFile(path, lambda: writer, 2**40, 1)
     now = free = 1_800_000_000 * 10**9
     for first in range(1, RECORDS, 10_000):
         records = []

@@ -6,31 +6,36 @@ from pathlib import Path
 import click
 
 from ifrt_cli.display import Progress, echo_json, echo_notes, json_option
-from ifrt_profiling.analysis import explanation, loading, requests
-from ifrt_profiling.store import file_marks, rotation
+from ifrt_profiling.analysis import explanation, requests
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.store import gaps, loading, rotation
 
 
 @click.command("explain")
 @click.argument(
     "files", nargs=-1, required=True, metavar="FILE...", type=click.Path(path_type=Path)
 )
-@click.option("--key", required=True, help="The request's profiling key. The latest one counts.")
+@click.option("--key", help="Explain the latest request with this key. By default, the slowest.")
 @click.option("--by", default="tenant", show_default=True, help="The option that names tenants.")
 @json_option
-def command(files: tuple[Path, ...], key: str, by: str, as_json: bool) -> None:
+def command(files: tuple[Path, ...], key: str | None, by: str, as_json: bool) -> None:
     """Say why one request was slow, from ledgers and traces.
 
     \b
-    Example:
+    Examples:
+      ifrt explain ledger.jsonl*
       ifrt explain ledger.jsonl* samples.json --key req-42
     """
     echo_notes(rotation.remarks(files))  # first, as the key may be in one of those
     with Progress(f"reading {', '.join(map(str, files))}"):
-        books = loading.load_books(*files)
-        request = requests.latest_with(books, requests.typed_key(books, key))
+        books = Books(loading.read(*files))
+        if key is None:
+            request = requests.slowest(books)
+        else:
+            request = requests.latest_with(books, requests.typed_key(books, key))
         why = explanation.explain(books, request, by)
     if as_json:  # an option may be NaN, which strict JSON has only as text
         echo_json(json.loads(json.dumps(explanation.to_json(why, by)), parse_constant=str))
     else:
         click.echo(why)
-    echo_notes(file_marks.remarks(books.gaps))
+    echo_notes(gaps.remarks(books.gaps))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ifrt_cli import last_calls
+from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
 from ifrt_profiling.store.ledger_file import LedgerFile
 from ifrt_py import Client
@@ -65,7 +66,9 @@ class _Recording:
         numbers = itertools.chain([process], (f"{process}-{n}" for n in itertools.count(2)))
         spares = (path.with_stem(f"{path.stem}.{number}") for number in numbers)
         try:
-            file = LedgerFile(path if self._run.is_first else next(spares), spare_paths=spares)
+            file = LedgerFile(
+                path if self._run.is_first else next(spares), Coverage().writer, spare_paths=spares
+            )
             self._writers[LedgerWriter(client, file)] = process
         except Exception as error:  # the program must run all the same
             self._run.say(f"not recording process {process}: {error}")

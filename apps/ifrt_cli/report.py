@@ -6,9 +6,9 @@ import click
 
 import ifrt_profiling
 from ifrt_cli.display import Progress, echo_json, echo_notes, json_option
-from ifrt_profiling.analysis import loading, requests
+from ifrt_profiling.analysis import requests
 from ifrt_profiling.report import figures, page, terminal
-from ifrt_profiling.store import file_marks, rotation
+from ifrt_profiling.store import gaps, rotation
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
@@ -54,26 +54,25 @@ def command(
         ) or _holds_records(output):
             raise click.UsageError(f"{output} holds records; name another file to write.")
     with Progress(f"reading {', '.join(map(str, files))}") as progress:
-        # Only these need an object for each record.
-        trace = ifrt_profiling.load(*files) if csv is not None or len(keys) == 2 else None
-        books = loading.load_books(*files) if trace is None else requests.books_of(trace)
+        trace = ifrt_profiling.load(*files)
+        books = trace._books()
         chosen = [requests.typed_key(books, text) for text in keys]
         shown = [requests.latest_with(books, key) for key in chosen]
         progress.doing = "writing"
         if html is not None:
             page.write(books, html, by, shown)
-        if csv is not None and trace is not None:
-            ifrt_profiling.write_csv(trace.records(), csv)
+        if csv is not None:
+            ifrt_profiling.write_csv(trace, csv)
     if as_json:
         echo_json(list(map(figures.group_to_json, figures.groups(books, by, None)[0])))
-    elif trace is not None and len(chosen) == 2 and all(map(trace.ops, chosen)):
+    elif len(chosen) == 2 and all(map(trace.ops, chosen)):
         click.echo("\n".join(str(trace.compare(chosen[0], chosen[1])).splitlines()[: top + 2]))
     elif chosen:
         click.echo("\n\n".join(terminal.one_key(books, key, by, top) for key in chosen))
     else:
         click.echo(terminal.overview(books, by, top))
     if as_json or chosen:  # the overview has these
-        echo_notes(file_marks.remarks(books.gaps))
+        echo_notes(gaps.remarks(books.gaps))
     echo_notes(rotation.remarks(files))
     for output in filter(None, (html, csv)):
         click.echo(f"Wrote {output}", err=True)

@@ -89,20 +89,24 @@ def read_head(path: FilePath) -> bytes:
         return stream.read(_HEAD)
 
 
-def read_lines(path: FilePath, *, limit: int) -> Iterator[list[str]]:
-    """The lines of what `read` would give, as UTF-8, few enough at a time to stay in cache."""
+def read_text(path: FilePath, *, limit: int) -> Iterator[str]:
+    """What `read` would give, as UTF-8 or UTF-16, in pieces small enough to stay in cache.
+
+    A piece ends with a line, unless the line has over 16 million characters.
+    """
     with _unpacked(path) as (file, stream):
-        text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+        is_wide = stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
+        text = io.TextIOWrapper(stream, "utf-16" if is_wide else "utf-8-sig", errors="replace")
         size, seen = os.fstat(file.fileno()).st_size, 0
-        while max(size, seen) <= limit and (chunk := text.read(2**17)):
-            seen += len(chunk := chunk + text.readline(2**24))
-            yield chunk.removesuffix("\n").split("\n")
+        while max(size, seen) <= limit and (piece := text.read(2**17)):
+            seen += len(piece := piece + text.readline(2**24))
+            yield piece
         if max(size, seen) > limit:
             raise _too_large(path, limit)
 
 
 @contextlib.contextmanager
-def _unpacked(path: FilePath) -> Iterator[tuple[BinaryIO, BinaryIO | gzip.GzipFile]]:
+def _unpacked(path: FilePath) -> Iterator[tuple[BinaryIO, io.BufferedReader | gzip.GzipFile]]:
     with explained(path, "read"), Path(path).open("rb") as file:
         try:
             yield file, gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file

@@ -1,7 +1,5 @@
 """All that the profiler takes from the runtime beyond its public API."""
 
-from typing import get_args
-
 from ifrt_py.core.ambient import AMBIENT, REQUEST
 from ifrt_py.core.events import Compile, CompileKind, Event, RequestEnd, counts_as_loss
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text
@@ -10,14 +8,15 @@ from ifrt_py.runtime.events.feed import Feed
 from ifrt_py.runtime.execution.request_state import RequestState
 from ifrt_py.runtime.request import end_as
 
-COMPILE_KINDS = get_args(CompileKind)
+STARTUP_KEY = "ifrt.startup"
 
 __all__ = [
     "AMBIENT",
-    "COMPILE_KINDS",
     "OUTCOMES",
     "REQUEST",
+    "STARTUP_KEY",
     "Compile",
+    "CompileKind",
     "Event",
     "Feed",
     "Outcome",

@@ -21,7 +21,7 @@ def write_perfetto(trace: Trace, path: files.FilePath) -> None:
     uuids = itertools.count(1)
     with files.replacing(path) as file:
         builder = StreamingTraceProtoBuilder(file)
-        for group in timeline.groups(trace):
+        for group in timeline.groups(trace._finished()):
             _describe(builder, parent := next(uuids), group.name)
             for track in group.tracks:
                 _describe(builder, uuid := next(uuids), track.name, parent)

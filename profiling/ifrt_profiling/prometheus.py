@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ifrt_profiling.analysis.billing import Meter
 from ifrt_profiling.collect.checks import checked_client, option_names
 from ifrt_profiling.collect.exporter import Exporter, encodable
+from ifrt_profiling.collect.meter import Meter
 from ifrt_profiling.extras import MissingExtraError
 from ifrt_profiling.feed import OUTCOMES, RequestEnd, feed_of
 from ifrt_profiling.text import option_text

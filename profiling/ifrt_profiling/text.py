@@ -3,15 +3,25 @@
 import datetime
 import json
 
+from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
+
 
 def option_text(value: object) -> str:
     """A custom option's value. A string stays exactly as it is."""
     return value if isinstance(value, str) else json.dumps(value)
 
 
+def plain_key(key: object) -> OptionValue | None:
+    """A key as it is recorded, where a NumPy scalar or an enum is the value that it stands for.
+
+    It raises `InvalidArgumentError` for what could never be a key.
+    """
+    return None if key is None else CustomOptions({PROFILING_KEY: key})[PROFILING_KEY]
+
+
 def identity(value: object) -> str:
     """Equal only for the same option value: unlike `==`, it tells `True`, `1` and `1.0` apart."""
-    return repr(tuple(value) if isinstance(value, list) else value)
+    return repr(value)
 
 
 def duration_text(nanoseconds: float) -> str:

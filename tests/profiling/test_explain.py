@@ -1,5 +1,6 @@
 """`explain` and the bills, on planted incidents and on generated records."""
 
+import enum
 import json
 import threading
 
@@ -14,8 +15,7 @@ import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
 from ifrt_cli import main
 from ifrt_profiling import Ledger, Sampler, Trace
-from ifrt_profiling.analysis import billing
-from ifrt_profiling.store.entries import Entry
+from ifrt_profiling.store.store import Entry
 from ifrt_py import backend
 
 MS = 10**6
@@ -131,7 +131,7 @@ def test_each_moment_is_split_evenly_and_billed_once(runs):
     busy, trace = 1000 * running.any(0).sum(), trace_of(*records)
     billed = [trace.request(each.key).device_ns for each in records]
     assert billed == pytest.approx(fair, abs=2)
-    assert sum(billed) <= busy == sum(billing.Meter().bill(records))
+    assert busy - 2 * len(runs) <= sum(billed) <= busy
 
 
 @hypothesis.given(RUNS, st.integers(1, 4))
@@ -225,4 +225,49 @@ def test_a_sharded_run_that_is_held_up_by_one_device_is_waiting():
     why = trace_of(*records).explain("sharded")
     assert (why.parts["waiting"], why.waited_behind[0].key) == (100 * MS, "blocker")
     bills = [trace_of(*records).request(each.key).device_ns for each in records]
-    assert bills + billing.Meter().bill(records) == pytest.approx([100 * MS, MS] * 2, abs=1)
+    assert bills == pytest.approx([100 * MS, MS], abs=1)
+
+
+def test_time_that_was_shared_while_running_is_not_told_as_waiting():
+    trace = trace_of(
+        record(1, 1, 0, 500 * MS, "beside"),
+        record(2, 1, 0, 200 * MS, "ahead"),
+        record(3, 1, 200 * MS, 200 * MS, "asked"),
+    )
+    why = trace.explain("asked")
+    assert sum(each.waiting_ns for each in why.waited_behind) <= why.parts["waiting"]
+    behind, shared = (
+        next(line for line in str(why).splitlines() if opening in line)
+        for opening in ("It was behind", "It shared the device with")
+    )
+    assert behind.endswith("beside (tenant t) for 109 ms and ahead (tenant t) for 90.9 ms.")
+    assert shared.endswith("with beside (tenant t) for 120 ms.")
+
+
+def test_with_no_key_the_slowest_request_is_explained(tmp_path):
+    trace = trace_of(record(1, 1, 0, MS), record(2, 1, MS, 9 * MS, "slow"), record(3, 9, 0, MS))
+    trace.save(tmp_path / "trace.json")
+    assert trace.explain() == trace.explain("slow")
+    assert ifrt_explain(tmp_path / "trace.json").stdout == f"{trace.explain('slow')}\n"
+    with pytest.raises(ifrt.NotFoundError, match="no request was recorded"):
+        trace_of().explain()
+
+
+class Tier(enum.Enum):
+    GOLD = "gold"
+
+
+@pytest.mark.parametrize(
+    "key", [np.int64(7), np.str_("k"), np.float32(0.5), np.True_, Tier.GOLD, [1, 2]], ids=repr
+)
+def test_a_key_is_found_as_it_was_given(client, model, key):
+    with Ledger(client) as ledger, Sampler(client, rate=1) as sampler:
+        with ifrt.request(key):
+            model(key).wait()
+        assert model.rounds(sampler.ops(key)) == 1
+    for source in ledger, sampler.trace():
+        assert source.request(key) == source.explain(key).request
+        assert len(source.records(key)) == 1
+    assert sampler.trace().compare(key, key).rows
+    with pytest.raises(ifrt.InvalidArgumentError, match="should be a str"):
+        ledger.request(object())

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import ifrt_profiling
 import ifrt_py as ifrt
 from ifrt_profiling import report
-from ifrt_profiling.analysis import loading, requests
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSION_1, VERSION_2, VERSION_3 = ([f"ledger-v{n}.jsonl", f"trace-v{n}.json"] for n in (1, 2, 3))
@@ -63,14 +62,6 @@ def test_version_3_adds_what_the_files_lack(names):
     )
 
 
-def books_as_values(books):
-    return books.dropped, [repr(books.summary(request)) for request in range(books.size)]
-
-
-def assert_the_commands_read_the_same(path, loaded):
-    assert books_as_values(loading.load_books(path)) == books_as_values(requests.books_of(loaded))
-
-
 def test_a_request_in_a_ledger_and_a_trace_counts_once_with_its_ops():
     for names in (VERSION_1, VERSION_1[::-1]):
         merged = ifrt_profiling.load(*(FIXTURES / name for name in names))
@@ -98,7 +89,6 @@ def test_ordinary_variations_read_the_same(name, variation, tmp_path):
     loaded = ifrt_profiling.load(tmp_path / "copy")
     assert (loaded.entries(), loaded.dropped) == (ifrt_profiling.load(FIXTURES / name).entries(), 0)
     assert loaded.requests() == ifrt_profiling.load(FIXTURES / name).requests()
-    assert_the_commands_read_the_same(tmp_path / "copy", loaded)
 
 
 @pytest.mark.parametrize(
@@ -174,9 +164,8 @@ def test_any_changed_value_gives_a_report_or_one_of_our_errors(
         loaded = ifrt_profiling.load(path)
     except (ifrt.DataLossError, ifrt.InvalidArgumentError):
         return
-    assert_the_commands_read_the_same(path, loaded)
     assert report.overview_text(loaded).encode()
     report.write_html(loaded, path)
     ifrt_profiling.write_csv(loaded.records(), path)
     loaded.save(path)
-    assert len(ifrt_profiling.load(path).records()) == len(loaded.records())
+    assert repr(ifrt_profiling.load(path).records()) == repr(loaded.records())

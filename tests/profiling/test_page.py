@@ -11,7 +11,7 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
 from ifrt_cli import main
-from ifrt_profiling.store.entries import Entry
+from ifrt_profiling.store.store import Entry
 from ifrt_profiling.text import duration_text
 from ifrt_py import serving
 

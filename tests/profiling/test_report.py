@@ -13,7 +13,7 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from ifrt_cli import main
 from ifrt_profiling.report import write_html
-from ifrt_profiling.store.entries import Entry
+from ifrt_profiling.store.store import Entry
 
 
 def ifrt_report(*args):

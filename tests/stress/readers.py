@@ -16,7 +16,6 @@ import ifrt_py as ifrt
 import onnx_models
 from ifrt_cli import array_files
 from ifrt_profiling import report
-from ifrt_profiling.analysis import loading, requests
 from ifrt_py.backend.registry import option_sources
 from ifrt_py.runtime import archive
 
@@ -54,7 +53,6 @@ def _profile(path, *names):
     def read(data):
         path.write_bytes(data)
         loaded = ifrt_profiling.load(path)
-        assert loading.load_books(path).size == requests.books_of(loaded).size
         report.overview_text(loaded).encode()
         report.write_html(loaded, path)
         ifrt_profiling.write_csv(loaded.records(), path)

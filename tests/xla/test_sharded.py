@@ -16,6 +16,7 @@ import ifrt_py as ifrt
 import ifrt_xla
 from gates import keyed
 from ifrt_profiling import report
+from ifrt_profiling.store.store import Entry
 from ifrt_py import serving
 
 X = np.arange(64, dtype=np.float32).reshape(8, 8) / 64
@@ -187,7 +188,7 @@ def test_the_device_that_others_waited_for_is_named_everywhere(client, tmp_path)
     assert ifrt_profiling.straggler(record) is times.pop("cpu:2")
     assert all(time.collective_ns > time.compute_ns for time in times.values())
 
-    trace = ifrt_profiling.Trace([ifrt_profiling.analysis.trace.Entry(record)])
+    trace = ifrt_profiling.Trace([Entry(record)])
     trace.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     lanes = [event["args"]["name"] for event in events if event["name"] == "thread_name"]

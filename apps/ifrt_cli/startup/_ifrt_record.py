@@ -28,6 +28,8 @@ class _Watcher:
         self._importing: list[int] = []  # the thread of each import in progress
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name == "sitecustomize":  # Python looks for it once it has read every `.pth` file
+            self._run.note_folders()
         if name not in _WATCHED:
             return None
         later = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
@@ -88,7 +90,12 @@ class _Run:
         self.ledger, self._began = os.environ[_LEDGER], time.time()
         os.environ[_FIRST] = self._first = os.environ.get(_FIRST) or str(os.getpid())
         self._errors, self._has_ended = _identity(2), False
-        self._folders = sys.path[:]  # which do not have the program's own yet
+        self._folders, self._has_all_folders = sys.path[:], False
+
+    def note_folders(self) -> None:
+        """Notes where libraries are installed, before the program's own folder joins the path."""
+        if not self._has_all_folders:
+            self._folders, self._has_all_folders = sys.path[:], True
 
     @property
     def is_first(self) -> bool:

@@ -1,24 +1,64 @@
-"""Bills each moment of a device once, however many executions overlap in it."""
+"""The one billing rule: each moment of a device is billed once, in equal parts to what ran in it.
 
-import bisect
-from collections.abc import Sequence
+Each writer's records are billed by themselves, so that reading files together changes no bill.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from ifrt_profiling.store.columns import Column
-from ifrt_py import ExecutionRecord
+from ifrt_profiling.store.columns import NONE, Column, grouped
+from ifrt_profiling.store.store import Store
+from ifrt_py import DeviceTime
 
-MAX_REMEMBERED_SPANS = 8192
+
+class Runs(NamedTuple):
+    """For each record of a store: when its execution began and ended, and what the record pays."""
+
+    start: Column
+    end: Column
+    billed: Column
 
 
-def held_up_ns(record: ExecutionRecord) -> int:
+def bill(store: Store) -> Runs:
+    """A run on several devices pays the mean of what it would pay on each."""
+    records = store.records
+    start = records.start_ns + records.dispatch_ns + records.queue_ns
+    end = start + records.run_ns + records.shared_ns
+    own = records.run_ns.copy()
+    for row in store.detailed_rows():
+        length = int(end[row] - start[row])
+        if held_up := max(min(_held_up_ns(store.detail(row).device_times), length), 0):
+            own[row] *= 1 - held_up / length
+            start[row] += held_up
+
+    paid, counts = np.zeros((2, records.size), np.int64)
+    for of_writer in grouped(records.writer).values():
+        launched = of_writer[records.execution_id[of_writer] != NONE]
+        for rows in by_device(store, launched).values():
+            paid[rows] += _shares(start[rows], end[rows], own[rows])
+            counts[rows] += 1
+    return Runs(start, end, paid // np.maximum(counts, 1))
+
+
+def by_device(store: Store, rows: Column) -> dict[str, Column]:
+    """For each device's label, those of `rows` that used it. Version 1 names none: "" has those."""
+    parts: dict[str, list[Column]] = {}
+    for code, places in grouped(store.records.devices[rows]).items():
+        for label in dict.fromkeys(store.codes[code] or ("",)):
+            parts.setdefault(label, []).append(rows[places])
+    return {label: np.concatenate(parts[label]) for label in sorted(parts)}
+
+
+def _held_up_ns(times: tuple[DeviceTime, ...]) -> int:
     """For how long a run's first devices only waited, in a collective, for the last to start."""
-    starts = [time.start_ns for time in record.device_times] or [0]
-    waits = [time.collective_ns for time in record.device_times] or [0]
-    return min(max(starts) - min(starts), max(waits), record.run_ns + record.shared_ns)
+    if not times:
+        return 0
+    starts = [time.start_ns for time in times]
+    return min(max(starts) - min(starts), max(time.collective_ns for time in times))
 
 
-def shares(start: Column, end: Column, own: Column) -> Column:
+def _shares(start: Column, end: Column, own: Column) -> Column:
     """What each record pays on one device. Executions that overlap pay equal parts.
 
     `start` and `end` are its execution's, and `own` is its part of that as a member of a batch.
@@ -34,31 +74,3 @@ def shares(start: Column, end: Column, own: Column) -> Column:
     discount = np.ceil(weight * (spared[len(start) :] - spared[: len(start)]))
     paid: Column = np.maximum(own - discount.astype(np.int64), 0)
     return paid
-
-
-class Meter:
-    """The same for a counter, which cannot wait to see what overlaps: the first to end pays."""
-
-    def __init__(self) -> None:
-        # For each device, the starts and ends of the spans that are paid for, in turn.
-        self._paid: dict[str, list[int]] = {}
-
-    def bill(self, records: Sequence[ExecutionRecord]) -> list[int]:
-        """The nanoseconds of each record. The members of a batch come together."""
-        fractions: dict[int | None, float] = {None: 0.0}
-        for record in sorted(records, key=lambda record: record.start_ns + record.total_ns):
-            if record.execution_id not in fractions:
-                end, length = record.start_ns + record.total_ns, record.run_ns + record.shared_ns
-                start = end - length + held_up_ns(record)
-                unpaid = [self._pay(each, start, end) for each in record.devices or ("",)]
-                fractions[record.execution_id] = sum(unpaid) / len(unpaid) / max(length, 1)
-        return [int(record.run_ns * fractions[record.execution_id]) for record in records]
-
-    def _pay(self, device: str, start: int, end: int) -> int:
-        edges = self._paid.setdefault(device, [])
-        low, high = bisect.bisect_left(edges, start), bisect.bisect_right(edges, end)
-        inside = [start] * (low % 2) + edges[low:high] + [end] * (high % 2)
-        edges[low:high] = [start] * (1 - low % 2) + [end] * (1 - high % 2)
-        if len(edges) > 2 * MAX_REMEMBERED_SPANS:
-            del edges[1 : MAX_REMEMBERED_SPANS + 1]  # their gaps now count as paid for
-        return end - start - sum(inside[1::2]) + sum(inside[::2])

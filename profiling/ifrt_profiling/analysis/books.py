@@ -2,18 +2,18 @@
 
 import collections
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import numpy as np
 
 from ifrt_profiling.analysis import billing
 from ifrt_profiling.analysis.generation import Generation, Generations
-from ifrt_profiling.feed import OUTCOMES, Compile
-from ifrt_profiling.store.columns import NONE, Column, Columns, ranges, totals
-from ifrt_profiling.store.entries import Entry
-from ifrt_profiling.store.file_marks import gaps_of
+from ifrt_profiling.analysis.hosts import joined_across_hosts
+from ifrt_profiling.feed import OUTCOMES, STARTUP_KEY
+from ifrt_profiling.store.columns import NONE, Column, ranges, totals
+from ifrt_profiling.store.gaps import gaps_of
+from ifrt_profiling.store.schema import Compile
+from ifrt_profiling.store.store import Store
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 
 STATES = (*OUTCOMES, "unfinished")
@@ -61,7 +61,10 @@ class Books:
 
     Attributes:
         state: An index into `STATES`. A request that has records but no end is unfinished.
-        options: The number of its map in `columns.options`.
+        options: The number of its map in `store.options`.
+        writer: Who recorded it.
+        is_served: Whether it has ended and was not start-up work. Only those requests are in
+            counts and percentiles.
         missing: How many of its executions have no record here.
         owner: For each record, its request.
         billed: For each record, its share of the device.
@@ -74,45 +77,34 @@ class Books:
     executable: Column
     options: Column
     executions: Column
+    writer: Column
     _parent_ids: Column
-    foreign_ops = 0
 
-    def __init__(
-        self, columns: Columns, dropped: int = 0, clock_errors: Sequence[int] = ()
-    ) -> None:
-        self.columns, self.codes, self.records = columns, columns.codes, columns.records
-        self.dropped, self.clock_errors = dropped, clock_errors
-        self.gaps = gaps_of(columns.marks)
-        self._drop_repeats()
-        records = self.records
-        self.run_start = records.start_ns + records.dispatch_ns + records.queue_ns
-        self.run_end = self.run_start + records.run_ns + records.shared_ns
-        self._own_ns = records.run_ns.copy()
-        for row in np.flatnonzero(records.detail != NONE).tolist():
-            if held_up := billing.held_up_ns(columns.details[records.detail[row]].record):
-                self._own_ns[row] *= 1 - held_up / (self.run_end[row] - self.run_start[row])
-                self.run_start[row] += held_up
-        self.launched = records.execution_id != NONE
-        self.billed = self._bill()
+    def __init__(self, store: Store) -> None:
+        self.store = store = joined_across_hosts(store)
+        self.codes, self.records, self.gaps = store.codes, store.records, gaps_of(store.marks)
+        self.run_start, self.run_end, self.billed = billing.bill(store)
+        self.launched = store.records.execution_id != NONE
 
         self.owner, self._ids = self._join()
         self.size = len(self.start)
-        self.generations = Generations(columns, self.owner, self.run_end, self.size)
+        self.generations = Generations(store, self.owner, self.run_end, self.size)
         recorded = totals(self.owner, self.generations.steps * self.launched, self.size)
         self.missing = np.maximum(self.executions - recorded, 0)
         self.executions = np.maximum(self.executions, recorded)
         self.device = totals(self.owner, self.billed, self.size)
         self._option_columns: dict[str, Column] = {}
+        self.is_startup = self.option(STARTUP_KEY) != NONE
+        self.is_served = (self.state != UNFINISHED) & ~self.is_startup
 
     def option(self, name: str) -> Column:
         """For each request, the code of its value for a custom option."""
         if name not in self._option_columns:
-            self._option_columns[name] = self.columns.options.column(name)[self.options]
+            self._option_columns[name] = self.store.options.column(name)[self.options]
         return self._option_columns[name]
 
     def with_key(self, key: OptionValue | None) -> Column:
-        code = self.codes.find(key)
-        return np.flatnonzero(self.option(PROFILING_KEY) == (NONE - 1 if code is None else code))
+        return np.flatnonzero(self.option(PROFILING_KEY) == self.store.key_code(key))
 
     def rows_of(self, requests: Column) -> tuple[Column, Column]:
         """The records of `requests`, and for each the position of its request among them."""
@@ -128,15 +120,10 @@ class Books:
         places, positions = ranges(parents.searchsorted(ids), parents.searchsorted(ids, "right"))
         return inner[places], positions
 
-    def detail(self, row: Any) -> Entry | None:
-        """The whole of a record that has ops, counters or several devices."""
-        index = self.records.detail[row]
-        return None if index == NONE else self.columns.details[index]
-
     @functools.cached_property
     def compiles(self) -> dict[int, list[Compile]]:
         """Each request's, in order. Those that no request caused are under `NONE`."""
-        events = sorted(self.columns.compiles, key=lambda event: event.start_ns)
+        events = sorted(self.store.compiles, key=lambda event: event.start_ns)
         causes = np.flatnonzero(np.isin(self._ids, [e.request_id or NONE - 1 for e in events]))
         requests = {None: NONE} | dict(
             zip(self._ids[causes].tolist(), causes.tolist(), strict=True)
@@ -158,7 +145,7 @@ class Books:
 
     def summary(self, request: int) -> RequestSummary:
         return RequestSummary(
-            custom_options=self.columns.options[self.options[request]],
+            custom_options=self.store.options[self.options[request]],
             start_ns=int(self.start[request]),
             latency_ns=int(self.latency[request]),
             executions=int(self.executions[request]),
@@ -176,45 +163,13 @@ class Books:
         return self.generations.of(request, rows, int(self.start[request]))
 
     @functools.cached_property
-    def devices(self) -> dict[str, list[int]]:
-        """For each device, the codes of the sets that it is in. Version 1 names none: "" has it."""
-        found = collections.defaultdict(list)
-        for code in np.unique(self.records.devices).tolist():
-            for device in self.codes[code] or ("",):
-                found[device].append(code)
-        return dict(sorted(found.items()))
-
-    @functools.cached_property
     def _by_owner(self) -> tuple[Column, Column]:
         order = np.argsort(self.owner, kind="stable")
         return order, np.searchsorted(self.owner[order], np.arange(self.size + 1))
 
-    def _drop_repeats(self) -> None:
-        """Keeps the first copy of a record, and the latest end of a request."""
-        records, ends = self.records, self.columns.ends
-        keys = (records.process_index, records.id, records.start_ns)
-        order = np.lexsort(keys)
-        records.keep(order[_firsts(*(key[order] for key in keys))])
-        order = np.lexsort((-ends.latency_ns, ends.request_id))
-        ends.keep(order[_firsts(ends.request_id[order])])
-
-    def _bill(self) -> Column:
-        """A run on several devices pays the mean of what it would on each."""
-        records = self.records
-        paid, counts = np.zeros((2, records.size), np.int64)
-        for process in np.unique(records.process_index):
-            here = self.launched & (records.process_index == process)
-            for codes in self.devices.values():
-                if len(rows := np.flatnonzero(here & np.isin(records.devices, codes))):
-                    spans = self.run_start[rows], self.run_end[rows]
-                    paid[rows] += billing.shares(*spans, self._own_ns[rows])
-                    counts[rows] += 1
-        mean: Column = paid // np.maximum(counts, 1)
-        return mean
-
     def _join(self) -> tuple[Column, Column]:
         """Makes the requests' columns. Gives each record's request, and each request's id."""
-        records, ends = self.records, self.columns.ends
+        records, ends = self.records, self.store.ends
         # Requests are numbered first by their ends, and then by their first records.
         place = np.searchsorted(ends.request_id, records.request_id)
         has_end = np.append(ends.request_id, NONE - 1)[place] == records.request_id
@@ -236,7 +191,8 @@ class Books:
             "state": (ended, np.where(is_whole, self._states_of(first), UNFINISHED)),
             "error": (ends.error, np.where(is_whole, records.error[first], NONE)),
             "executable": (ends.executable, records.executable[first]),
-            "options": (ends.options, records.options[first]),
+            "options": (ends.custom_options, records.custom_options[first]),
+            "writer": (ends.writer, records.writer[first]),
             "_parent_ids": (ends.parent_id, np.full(len(first), NONE)),
             "executions": (ends.executions, np.zeros(len(first), np.int64)),
         }
@@ -245,6 +201,7 @@ class Books:
             setattr(self, name, np.concatenate(parts)[order])
         ranks = np.empty_like(order)
         ranks[order] = np.arange(len(order))
+        self.writer[ranks[place]] = records.writer  # where it ran, if another file has its end
         return ranks[place], np.concatenate([ends.request_id, records.request_id[first]])[order]
 
     def _states_of(self, rows: Column) -> Column:
@@ -254,10 +211,3 @@ class Books:
             kind = self.codes[errors[index]].partition(":")[0]
             states[index] = STATES.index(_UNLAUNCHED.get(kind, "failed"))
         return states
-
-
-def _firsts(*keys: Column) -> Column:
-    """Whether each row of sorted columns differs from the one before."""
-    firsts = np.ones(len(keys[0]), bool)
-    firsts[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
-    return firsts

@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ifrt_profiling.analysis.books import Books
-from ifrt_profiling.store.columns import NONE, Column, ranges, totals
+from ifrt_profiling.analysis.placement import Placement
+from ifrt_profiling.store.columns import NONE, Column, firsts, grouped, ranges, totals
 from ifrt_py import PROFILING_KEY
 
 # A moment that has several causes counts for the last of them here.
 CAUSES = ("host", "unrecorded", "nested", "waiting", "compile", "running")
 _HOST, _UNRECORDED, _NESTED, _WAITING, _COMPILE, _RUNNING = range(len(CAUSES))
+_HELD = len(CAUSES)  # no cause of its own, but a mark on the waiting that came before a launch
+
+Rivalry: TypeAlias = Literal["same process", "other processes", "prefills"]
 
 _USUAL_DISPATCH_NS = 1_000_000
 _WAKE_UP_NS = 2_000_000
@@ -25,21 +29,39 @@ class Spans(NamedTuple):
     start: Column
     end: Column
     cause: Column
+    is_held: Column
+
+    def where(self, chosen: Column) -> "Spans":
+        return Spans(*(each[chosen] for each in self))
 
 
 class Holders(NamedTuple):
-    """For each `position` among the requests, the others that had the device, longest first."""
+    """For each `position` among the requests, the others that had the device, longest first.
+
+    `waiting_ns` is the part of `ns` in which the request waited, and did not run beside them.
+    """
 
     position: Column
     request: Column
     ns: Column
+    waiting_ns: Column
+
+    def in_order(self) -> "Holders":
+        order = np.lexsort((-self.ns, self.position))
+        return Holders(*(each[order[self.ns[order] > 0]] for each in self))
+
+    def while_waiting(self) -> "Holders":
+        return self._replace(ns=self.waiting_ns).in_order()
+
+    def while_running(self) -> "Holders":
+        return self._replace(ns=self.ns - self.waiting_ns, waiting_ns=0 * self.ns).in_order()
 
 
 class Causes:
     """Answers for many requests at once, so that the report and `explain` share one method."""
 
     def __init__(self, books: Books) -> None:
-        self._books = books
+        self._books, self._placement = books, Placement(books.store)
 
     def parts(self, requests: Column) -> Column:
         """For each request, its nanoseconds of each of `CAUSES`. They add up to its latency."""
@@ -47,33 +69,42 @@ class Causes:
         cells = spans.position * width + spans.cause
         return totals(cells, spans.end - spans.start, len(requests) * width).reshape(-1, width)
 
-    def effort(self, requests: Column) -> Column:
-        """For each request, how many runs `holders` would have to look at."""
-        spans = self._spans_on_device(requests)
-        counts = sum((high - low for _, low, high in self._near(spans)), 0 * spans.start)
-        return totals(spans.position, counts, len(requests))
+    def held(self, requests: Column) -> Column:
+        """For each request, how much of its waiting came before a launch, as in a queue."""
+        spans = self._spans(requests)
+        return totals(spans.position, (spans.end - spans.start) * spans.is_held, len(requests))
 
-    def holders(self, requests: Column, by: str, *, stalls: bool = False) -> Holders:
-        """Who used a request's devices while it waited or ran, other than its own batches.
+    def effort(self, requests: Column, rivalry: Rivalry) -> Column:
+        """For each request, how many runs `holders` would have to look at."""
+        spans, counts = self._contested(requests, rivalry), np.zeros(len(requests), np.int64)
+        for _, which, low, high in self._near(requests, spans, rivalry):
+            np.add.at(counts, spans.position[which], high - low)
+        return counts
+
+    def holders(self, requests: Column, by: str, rivalry: Rivalry) -> Holders:
+        """Who used a request's devices, other than its own batches.
 
         Requests with one key, and one value for the option `by`, are added up under the first.
-        So is the work of one executable that has no key. With `stalls`, it is only the prompts
-        that were read while the request waited for a token after its first.
+        So is the work of one executable that has no key.
+
+        Args:
+            rivalry: `"same process"` is the work that its own writer saw while it waited or ran.
+                `"other processes"` is other writers' work on the same physical device while it ran.
+                `"prefills"` are the prompts that were read while it waited for a later token.
         """
-        books = self._books
-        spans = self._between_tokens(requests) if stalls else self._spans_on_device(requests)
+        books, spans = self._books, self._contested(requests, rivalry)
         found = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        for sorted_rows, low, high in self._near(spans):
+        for sorted_rows, which, low, high in self._near(requests, spans, rivalry):
             places, span = ranges(low, high)
-            found.append((sorted_rows[places], span))
+            found.append((sorted_rows[places], which[span]))
         rows, span = map(np.concatenate, zip(*found, strict=True))
         ends, starts = (
             (books.run_end[rows], spans.end[span]),
             (books.run_start[rows], spans.start[span]),
         )
         overlap, position = np.minimum(*ends) - np.maximum(*starts), spans.position[span]
-        counts = (overlap > 0) & self._are_rivals(requests, position, rows)
-        counts &= books.generations.is_prefill[rows] | (not stalls)
+        counts = (overlap > 0) & self._are_rivals(requests, position, rows, rivalry)
+        counts &= books.generations.is_prefill[rows] | (rivalry != "prefills")
         rows, span, position, overlap = (each[counts] for each in (rows, span, position, overlap))
 
         ns = overlap * (books.billed[rows] / (books.run_end[rows] - books.run_start[rows]))
@@ -84,16 +115,15 @@ class Causes:
         holder = books.owner[rows]
         names = books.option(PROFILING_KEY)[holder]
         names = np.where(names == NONE, NONE - 2 - books.executable[holder], names)
-        keys = (holder, books.option(by)[holder], names, position)
+        keys = (holder, books.writer[holder], books.option(by)[holder], names, position)
         order = np.lexsort(keys)
-        differs = np.logical_or.reduce(
-            [np.diff(key[order], prepend=-(2**40)) != 0 for key in keys[1:]]
+        is_first = firsts(*(key[order] for key in keys[1:]))
+        group, first = np.cumsum(is_first) - 1, order[is_first]
+        sums = (
+            np.bincount(group, each[order]).astype(np.int64)
+            for each in (ns, ns * (spans.cause[span] == _WAITING))
         )
-        firsts = order[differs]
-        sums = np.bincount(np.cumsum(differs) - 1, ns[order]).astype(np.int64)
-        order = np.lexsort((-sums, position[firsts]))
-        order = order[sums[order] > 0]
-        return Holders(position[firsts][order], holder[firsts][order], sums[order])
+        return Holders(position[first], holder[first], *sums).in_order()
 
     def _spans(self, requests: Column) -> Spans:
         books = self._books
@@ -106,13 +136,15 @@ class Causes:
             for event in books.compiles[requests[position]]
         ]
         inner, outer = books.inside(requests)
+        held, waits = self._waits(rows)
         claims = {
             _HOST: (everyone, start, end),
             _UNRECORDED: (everyone, start, np.where(books.missing[requests], end, start)),
             _NESTED: (outer, books.start[inner], books.start[inner] + books.latency[inner]),
-            _WAITING: (positions, *self._waits(rows)),
+            _WAITING: (positions, *waits),
             _COMPILE: tuple(np.array(compiles, np.int64).reshape(-1, 3).T),
             _RUNNING: (positions, books.run_start[rows], books.run_end[rows]),
+            _HELD: (positions, *held),
         }
         # Each claim is an edge up and an edge down; the running sums say which are open.
         position = np.concatenate([np.tile(claim[0], 2) for claim in claims.values()])
@@ -122,56 +154,81 @@ class Causes:
         steps = np.concatenate([np.repeat([1, -1], len(claim[0])) for claim in claims.values()])
         order = np.lexsort((times, position))
         position, times, kinds, steps = (each[order] for each in (position, times, kinds, steps))
+        is_open = {kind: np.cumsum(steps * (kinds == kind)) > 0 for kind in claims}
+        is_held = is_open.pop(_HELD) & ~is_open[_WAITING]
+        is_open[_WAITING] |= is_held
         cause = np.zeros(len(times), np.int64)
-        for kind in claims:
-            cause[np.cumsum(steps * (kinds == kind)) > 0] = kind
+        for kind, where in is_open.items():
+            cause[where] = kind
+        is_held &= cause == _WAITING
         real = np.flatnonzero((position[1:] == position[:-1]) & (times[1:] > times[:-1]))
-        return Spans(position[real], times[real], times[real + 1], cause[real])
+        return Spans(position[real], times[real], times[real + 1], cause[real], is_held[real])
 
-    def _spans_on_device(self, requests: Column) -> Spans:
+    def _contested(self, requests: Column, rivalry: Rivalry) -> Spans:
+        """The spans in which such rivals matter."""
+        if rivalry == "other processes" and not self._placement.neighbours:
+            requests = requests[:0]
         spans = self._spans(requests)
-        return Spans(*(each[np.isin(spans.cause, (_WAITING, _RUNNING))] for each in spans))
-
-    def _between_tokens(self, requests: Column) -> Spans:
-        """With the host's time: a prefill that runs inside its launch holds the next one back."""
-        spans, made = self._spans(requests), self._books.generations
-        own = requests[spans.position]
+        if rivalry == "same process":
+            return spans.where(np.isin(spans.cause, (_WAITING, _RUNNING)))
+        if rivalry == "other processes":
+            return spans.where(spans.cause == _RUNNING)
+        # The host's time counts too: a prefill that runs inside its launch holds the next one back.
+        made, own = self._books.generations, requests[spans.position]
         inside = (spans.start >= made.first_token[own]) & (spans.end <= made.last_token[own])
-        return Spans(*(each[inside & np.isin(spans.cause, (_HOST, _WAITING))] for each in spans))
+        return spans.where(inside & np.isin(spans.cause, (_HOST, _WAITING)))
 
-    def _waits(self, rows: Column) -> tuple[Column, Column]:
-        """When each began and ended. A call waits after its launch, and a queued request before."""
+    def _waits(self, rows: Column) -> tuple[tuple[Column, Column], tuple[Column, Column]]:
+        """When each record's wait before its launch began and ended, and its wait after it."""
         books, records = self._books, self._books.records
-        launch, is_queued = self._launch_ns(rows), records.id[rows] != records.execution_id[rows]
-        return (
-            records.start_ns[rows] + launch * ~is_queued,
-            books.run_start[rows] - launch * is_queued,
+        start, queue = records.start_ns[rows], records.queue_ns[rows]
+        held = np.where(records.id[rows] != records.execution_id[rows], queue, 0)
+        launched = start + held + self._launch_ns(rows, start + held)
+        return (start, start + held), (
+            np.minimum(launched, books.run_start[rows]),
+            books.run_start[rows],
         )
 
-    def _launch_ns(self, rows: Column) -> Column:
+    def _launch_ns(self, rows: Column, began: Column) -> Column:
         """A long launch that returned just as another run ended was waiting for it.
 
         XLA blocks a launch while 32 calls are in flight, and some with callbacks behind any work.
         """
-        books = self._books
-        start, dispatch = books.records.start_ns[rows], books.records.dispatch_ns[rows]
-        is_blocked = dispatch > _USUAL_DISPATCH_NS
-        if is_blocked.any():
-            returned = start + dispatch
-            before = np.searchsorted(self._run_ends, [returned - _WAKE_UP_NS, returned])
-            is_blocked &= before[1] > before[0]
-        return np.where(is_blocked, _USUAL_DISPATCH_NS // 10, dispatch)
+        records = self._books.records
+        dispatch = records.dispatch_ns[rows]
+        long = np.flatnonzero(dispatch > _USUAL_DISPATCH_NS)
+        for writer, places in grouped(records.writer[rows[long]]).items():
+            own = long[places]
+            returned = began[own] + dispatch[own]
+            before = np.searchsorted(self._run_ends[writer], [returned - _WAKE_UP_NS, returned])
+            dispatch[own[before[1] > before[0]]] = _USUAL_DISPATCH_NS // 10
+        return dispatch
 
-    def _near(self, spans: Spans) -> Iterator[tuple[Column, Column, Column]]:
-        """Records in order, and for each span a range of them that has all that overlap it."""
-        for rows, starts, longest in self._runs:
-            yield rows, starts.searchsorted(spans.start - longest), starts.searchsorted(spans.end)
+    def _near(
+        self, requests: Column, spans: Spans, rivalry: Rivalry
+    ) -> Iterator[tuple[Column, Column, Column, Column]]:
+        """Sorted records, some spans, and for each span a range with all that overlap it."""
+        neighbours = self._placement.neighbours
+        for writer, which in grouped(self._books.writer[requests[spans.position]]).items():
+            start, end = spans.start[which], spans.end[which]
+            for other in neighbours.get(writer, ()) if rivalry == "other processes" else [writer]:
+                for rows, starts, longest in self._runs.get(other, ()):
+                    yield (
+                        rows,
+                        which,
+                        starts.searchsorted(start - longest),
+                        starts.searchsorted(end),
+                    )
 
-    def _are_rivals(self, requests: Column, position: Column, rows: Column) -> Column:
+    def _are_rivals(
+        self, requests: Column, position: Column, rows: Column, rivalry: Rivalry
+    ) -> Column:
         books, (own_rows, own_position) = self._books, self._books.rows_of(requests)
+        placement = self._placement
+        bits = placement.physical_bits if rivalry == "other processes" else placement.label_bits
         wanted = np.zeros(len(requests), np.uint64)
-        np.bitwise_or.at(wanted, own_position, self._device_bits[own_rows])
-        rivals: Column = (wanted[position] & self._device_bits[rows]) != 0
+        np.bitwise_or.at(wanted, own_position, bits[own_rows])
+        rivals: Column = (wanted[position] & bits[rows]) != 0
         rivals &= books.owner[rows] != requests[position]
         if len(shared := np.flatnonzero(rivals & (books.records.batch_size[rows] > 1))):
             # The members of a batch agree on its number and its start, to the nanosecond.
@@ -181,24 +238,25 @@ class Causes:
         return rivals
 
     @functools.cached_property
-    def _runs(self) -> list[tuple[Column, Column, int]]:
-        """Records in order of start, by class of length: a long run must not widen every search."""
-        books = self._books
+    def _runs(self) -> dict[int, list[tuple[Column, Column, int]]]:
+        """Each writer's records in order of start.
+
+        They are in classes by length, so that one long run does not widen every search.
+        """
+        books, found = self._books, {}
         lengths = books.run_end - books.run_start
-        rows = np.flatnonzero(books.launched & (lengths > 0))
-        rows = rows[np.argsort(books.run_start[rows], kind="stable")]
-        classes = np.log2(lengths[rows]).astype(int) // 2
-        alike = [rows[classes == each] for each in np.unique(classes)]
-        return [(each, books.run_start[each], lengths[each].max()) for each in alike]
+        for writer, rows in grouped(books.records.writer).items():
+            rows = rows[books.launched[rows] & (lengths[rows] > 0)]
+            rows = rows[np.argsort(books.run_start[rows], kind="stable")]
+            classes = np.log2(lengths[rows]).astype(np.int8) // 2
+            alike = [rows[places] for places in grouped(classes).values()]
+            found[writer] = [(each, books.run_start[each], lengths[each].max()) for each in alike]
+        return found
 
     @functools.cached_property
-    def _run_ends(self) -> Column:
-        return np.sort(self._books.run_end[self._books.launched])
-
-    @functools.cached_property
-    def _device_bits(self) -> Column:
-        records = self._books.records
-        bits = np.zeros(records.size, np.uint64)
-        for index, codes in enumerate(self._books.devices.values()):
-            bits[np.isin(records.devices, codes)] |= np.uint64(1 << index % 64)
-        return bits
+    def _run_ends(self) -> dict[int, Column]:
+        books = self._books
+        of_writers = grouped(books.records.writer).items()
+        return {
+            each: np.sort(books.run_end[rows[books.launched[rows]]]) for each, rows in of_writers
+        }

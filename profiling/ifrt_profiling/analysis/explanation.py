@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from ifrt_profiling.analysis.books import Books, RequestSummary
-from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders
+from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders, Rivalry
 from ifrt_profiling.analysis.generation import Generation
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import OpTotal, RequestOps, slower_than_usual
@@ -47,12 +47,15 @@ _STEPS = {
 class Holder:
     """Another request, or all with its key, that had the device for `ns` meanwhile.
 
-    Work without a key is added up by its `executable`.
+    Work without a key is added up by its `executable`. `waiting_ns` is the part of `ns` in which
+    the request waited; for the rest, the two ran side by side. `process` names another process.
     """
 
     custom_options: CustomOptions
     ns: int
     executable: str
+    waiting_ns: int = 0
+    process: str | None = None
 
     @property
     def key(self) -> OptionValue | None:
@@ -68,12 +71,14 @@ class Explanation:
         parts: Nanoseconds by cause, the longest first, which add up to its latency: `"host"`,
             `"compile"`, `"waiting"`, `"running"`, `"nested"` for blocks inside it, and
             `"unrecorded"` if records are missing.
-        waited_behind: What had its device while it waited, or ran beside it, the longest first.
-            Each has `key`, `custom_options` and `ns`.
+        waited_behind: What in its process had its device while it waited or ran, the longest
+            first. Each has `key`, `custom_options`, `ns` and `waiting_ns`.
         slow_ops: If it was sampled, its ops that were slower than in other samples of their
             executable. Each has `source`, `location`, `ns` and `usual_ns`.
         compile_causes: For each jitted function that it made compile, what was new about the call.
         stalled_behind: The requests whose prompts were read while its stream waited for a token.
+        ran_beside: What other processes ran on the same physical device while it ran.
+        held_ns: The part of its waiting that came before a launch, as in a queue.
     """
 
     request: RequestSummary
@@ -82,6 +87,8 @@ class Explanation:
     slow_ops: Sequence[OpTotal]
     compile_causes: Sequence[str]
     stalled_behind: Sequence[Holder]
+    ran_beside: Sequence[Holder]
+    held_ns: int
     _text: str
 
     def __repr__(self) -> str:
@@ -93,20 +100,46 @@ def explain(books: Books, request: int, by: str) -> Explanation:
     causes, asked, summary = Causes(books), np.array([request]), books.summary(request)
     times = sorted(zip(CAUSES, causes.parts(asked)[0].tolist(), strict=True), key=lambda p: -p[1])
     parts = {cause: ns for cause, ns in times if ns or cause not in ("unrecorded", "nested")}
-    holders = _holders(books, causes.holders(asked, by))
-    stalls = _holders(books, causes.holders(asked, by, stalls=True))
-    slow = slower_than_usual(RequestOps(books).totals(request))
-    lines = _Sentences(books, request, by).all(parts, holders, stalls, slow)
-    text = "\n".join(printable(line, 600) for line in lines)
     events = books.compiles.get(request, ())
     causes_of = dict.fromkeys(f"{each.executable}: {each.cause}" for each in events if each.cause)
-    return Explanation(summary, parts, holders, slow, list(causes_of), stalls, text)
+
+    def holders(rivalry: Rivalry) -> list[Holder]:
+        return _holders(books, request, causes.holders(asked, by, rivalry))
+
+    why = Explanation(
+        request=summary,
+        parts=parts,
+        waited_behind=holders("same process"),
+        slow_ops=slower_than_usual(RequestOps(books).totals(request)),
+        compile_causes=list(causes_of),
+        stalled_behind=holders("prefills"),
+        ran_beside=holders("other processes"),
+        held_ns=int(causes.held(asked)[0]),
+        text="",
+    )
+    lines = _Sentences(books, request, by, why).all()
+    return attrs.evolve(why, text="\n".join(printable(line, 600) for line in lines))
 
 
-def _holders(books: Books, found: Holders) -> list[Holder]:
-    options = [books.columns.options[number] for number in books.options[found.request]]
-    names = [books.codes[code] for code in books.executable[found.request]]
-    return list(map(Holder, options, found.ns.tolist(), names))
+def _holders(books: Books, request: int, found: Holders) -> list[Holder]:
+    return [
+        Holder(
+            custom_options=books.store.options[books.options[other]],
+            ns=int(ns),
+            executable=books.codes[books.executable[other]],
+            waiting_ns=int(waiting_ns),
+            process=process_text(books, other)
+            if books.writer[other] != books.writer[request]
+            else None,
+        )
+        for _, other, ns, waiting_ns in zip(*found, strict=True)
+    ]
+
+
+def process_text(books: Books, request: int) -> str:
+    """Names the process of a request whose writer is described."""
+    writer = books.store.writers[books.writer[request]]
+    return f"process {writer.pid} on {writer.host[:_LONGEST_LABEL]}"
 
 
 def generation_text(made: Generation) -> str:
@@ -143,25 +176,21 @@ def to_json(why: Explanation, by: str) -> dict[str, Any]:
             by: [{"value": value, "ns": ns} for value, ns in by_option(why.waited_behind, by)]
         },
         "stalled_behind": [{"key": each.key, **attrs.asdict(each)} for each in why.stalled_behind],
+        "ran_beside": [{"key": each.key, **attrs.asdict(each)} for each in why.ran_beside],
+        "held_ns": why.held_ns,
         "compile_causes": why.compile_causes,
         "slow_ops": list(map(attrs.asdict, why.slow_ops)),
     }
 
 
 class _Sentences:
-    def __init__(self, books: Books, request: int, by: str) -> None:
-        self._books, self._request, self._by = books, request, by
-        self._summary, self._labels = books.summary(request), Labels(books.codes)
+    def __init__(self, books: Books, request: int, by: str, why: Explanation) -> None:
+        self._books, self._request, self._by, self._why = books, request, by, why
+        self._labels = Labels(books.codes)
         self._rows, _ = books.rows_of(np.array([request]))
 
-    def all(
-        self,
-        parts: Mapping[str, int],
-        holders: Sequence[Holder],
-        stalls: Sequence[Holder],
-        slow: Sequence[OpTotal],
-    ) -> Iterator[str]:
-        summary = self._summary
+    def all(self) -> Iterator[str]:
+        summary, parts = self._why.request, self._why.parts
         ending = _ENDINGS[summary.outcome].format(duration_text(summary.latency_ns))
         name = self._name(summary.custom_options)
         yield f"Request {name} {ending}. It began at {clock_text(summary.start_ns)}."
@@ -169,13 +198,14 @@ class _Sentences:
             yield f"Its caller got {summary.error}"
         if summary.generation is not None:
             yield generation_text(summary.generation)
-        yield from self._holders(stalls, "Its stream stalled behind the prefill of")
-        has_waited = parts["waiting"] >= sum(holder.ns for holder in holders) / 2
+        yield from self._holders(
+            self._why.stalled_behind, "Its stream stalled behind the prefill of"
+        )
         details = {
-            "waiting": self._holders(holders if has_waited else (), "It was behind"),
+            "waiting": self._waiting(),
             "nested": self._nested(),
             "compile": self._compiles(),
-            "running": self._runs(parts["running"], () if has_waited else holders, slow),
+            "running": self._runs(parts["running"]),
         }
         for cause, ns in parts.items():
             if ns:
@@ -197,19 +227,27 @@ class _Sentences:
 
     def _holders(self, holders: Sequence[Holder], opening: str) -> Iterator[str]:
         if holders:
-            names = [self._name(h.custom_options, unnamed_work(h.executable)) for h in holders]
-            times = [(name, holder.ns) for name, holder in zip(names, holders, strict=True)]
-            yield f"{opening} {_listed(times)}."
+            yield f"{opening} {_listed([(self._holder_name(h), h.ns) for h in holders])}."
         tenants = by_option(holders, self._by)
         if len(holders) > 1 and any(value is not None for value, _ in tenants):
             named = [(self._label(value), ns) for value, ns in tenants]
             yield f"By {self._by}, that is {_listed(named)}."
 
+    def _holder_name(self, holder: Holder) -> str:
+        name = self._name(holder.custom_options, unnamed_work(holder.executable))
+        return name if holder.process is None else f"{name} of {holder.process}"
+
+    def _waiting(self) -> Iterator[str]:
+        ahead = (attrs.evolve(each, ns=each.waiting_ns) for each in self._why.waited_behind)
+        yield from self._holders(_longest_first(ahead), "It was behind")
+        if self._why.held_ns:
+            yield f"Of that wait, {duration_text(self._why.held_ns)} came before its launch."
+
     def _nested(self) -> Iterator[str]:
         books = self._books
         inner, _ = books.inside(np.array([self._request]))
         inner = inner[np.argsort(-books.latency[inner])]
-        names = [self._name(books.columns.options[number]) for number in books.options[inner]]
+        names = [self._name(books.store.options[number]) for number in books.options[inner]]
         yield f"That was {_listed(list(zip(names, books.latency[inner].tolist(), strict=True)))}."
 
     def _compiles(self) -> Iterator[str]:
@@ -225,21 +263,27 @@ class _Sentences:
         for name, cause in list(causes)[:_LISTED]:
             yield f"{name} was compiled because {cause}."
 
-    def _runs(self, ns: int, holders: Sequence[Holder], slow: Sequence[OpTotal]) -> Iterator[str]:
-        records, summary = self._books.records, self._summary
+    def _runs(self, ns: int) -> Iterator[str]:
+        records, why, summary = self._books.records, self._why, self._why.request
         largest = records.batch_size[self._rows].max(initial=1)
         batches = f", in batches of up to {largest}" if largest > 1 else ""
         if summary.executions > 1 or batches or abs(summary.device_ns - ns) > ns / 100:
             share = f"its share of the device was {duration_text(summary.device_ns)}"
             yield f"It had {counted(summary.executions, 'execution')}{batches}, and {share}."
-        yield from self._holders(holders, "It shared the device with")
+        sharers = (attrs.evolve(each, ns=each.ns - each.waiting_ns) for each in why.waited_behind)
+        yield from self._holders(_longest_first(sharers), "It shared the device with")
+        yield from self._holders(why.ran_beside, "It ran beside")
         for row in self._rows[records.first_run[self._rows]][:_LISTED]:
             took = duration_text(records.run_ns[row] + records.shared_ns[row])
             yield f"The first run of {self._books.codes[records.executable[row]]} took {took}."
-        for op in slow[:_LISTED]:
+        for op in why.slow_ops[:_LISTED]:
             place = f" ({op.location})" if op.location else ""
             times = f"{duration_text(op.ns)}, where {duration_text(op.usual_ns or 0)} is usual"
             yield f"The op {op.source}{place} took {times}."
+
+
+def _longest_first(holders: Iterable[Holder]) -> list[Holder]:
+    return sorted((holder for holder in holders if holder.ns), key=lambda holder: -holder.ns)
 
 
 def _listed(times: Sequence[tuple[str, int]]) -> str:

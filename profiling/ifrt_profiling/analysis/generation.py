@@ -3,8 +3,9 @@
 import attrs
 import numpy as np
 
-from ifrt_profiling.store.columns import NONE, Column, Columns, totals
+from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.store.merged_steps import PROMPT_TOKENS, STEPS, TOKENS
+from ifrt_profiling.store.store import Store
 
 _COUNTERS = ((STEPS, 1), (PROMPT_TOKENS, NONE), (TOKENS, 0))  # with their defaults
 
@@ -39,12 +40,12 @@ class Generations:
         last_token: The same for its latest, or 0.
     """
 
-    def __init__(self, columns: Columns, owner: Column, run_end: Column, requests: int) -> None:
-        self._records = records = columns.records
+    def __init__(self, store: Store, owner: Column, run_end: Column, requests: int) -> None:
+        self._records = records = store.records
         counted = np.zeros((3, records.size), np.int64)
         counted[1] = NONE
-        for row in np.flatnonzero(records.detail != NONE).tolist():
-            counters = columns.details[records.detail[row]].record.counters
+        for row in store.detailed_rows():
+            counters = store.detail(row).counters
             if TOKENS in counters or PROMPT_TOKENS in counters:
                 found = (counters.get(name, usual) for name, usual in _COUNTERS)
                 counted[:, row] = [n if type(n) is int and 0 <= n < 2**31 else NONE for n in found]

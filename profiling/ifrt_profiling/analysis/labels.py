@@ -1,10 +1,12 @@
 """Option values as they are shown and typed, so that 42 can be told from "42"."""
 
+import contextlib
 import json
 from typing import Any
 
 from ifrt_profiling.store.columns import Codes
-from ifrt_profiling.text import option_text
+from ifrt_profiling.text import option_text, plain_key
+from ifrt_py import InvalidArgumentError
 
 NO_VALUE = "(none)"
 
@@ -38,5 +40,6 @@ def _parsed(text: str) -> Any:
         value = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    is_flat = not isinstance(value, list) or all(type(item) is int for item in value)
-    return value if is_flat else None
+    with contextlib.suppress(InvalidArgumentError):
+        return plain_key(value)
+    return None

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -10,13 +10,13 @@ import numpy as np
 
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.op_totals import scope_of
-from ifrt_profiling.store.entries import Entry
 from ifrt_py import Op
 
 MAX_REFERENCES = 64
 _SLOWER, _LEAST_NS, _LEAST_SHARE = 1.5, 20_000, 0.05
 
 _Name: TypeAlias = tuple[str, str, str]  # source, location and scope
+_Sample: TypeAlias = tuple[str, tuple[Op, ...]]  # an executable, and the ops of one run of it
 
 
 @attrs.frozen
@@ -50,14 +50,14 @@ class RequestOps:
     def totals(self, request: int) -> list[OpTotal]:
         """The costliest first."""
         rows, _ = self._books.rows_of(np.array([request]))
-        own = _distinct(filter(None, map(self._books.detail, rows)))
+        own = _distinct(self._samples(rows.tolist()))
         counts, times, usual = (collections.Counter[_Name]() for _ in range(3))
-        has_references, mine = True, {id(entry.ops) for entry in own}
-        for entry in own:
-            others = [e for e in self._references[entry.record.executable] if id(e.ops) not in mine]
+        has_references, mine = True, {id(ops) for _, ops in own}
+        for executable, ops in own:
+            others = [other for other in self._references[executable] if id(other) not in mine]
             has_references &= bool(others)
-            references = [self._by_name(other.ops) for other in others]
-            for name, (count, time) in self._by_name(entry.ops).items():
+            references = list(map(self._by_name, others))
+            for name, (count, time) in self._by_name(ops).items():
                 theirs = sorted([each[name][1] if name in each else 0 for each in references])
                 counts[name] += count
                 times[name] += time
@@ -67,11 +67,18 @@ class RequestOps:
             for name, time in times.most_common()
         ]
 
+    def _samples(self, rows: Iterable[int]) -> Iterator[_Sample]:
+        store = self._books.store
+        for row in rows:
+            for ops in store.detail(row).samples:
+                yield store.codes[store.records.executable[row]], ops
+
     @functools.cached_property
-    def _references(self) -> dict[str, list[Entry]]:
-        columns, found = self._books.columns, collections.defaultdict(list)
-        for entry in _distinct([*columns.details, *columns.other_samples]):
-            found[entry.record.executable].append(entry)
+    def _references(self) -> dict[str, list[tuple[Op, ...]]]:
+        store, found = self._books.store, collections.defaultdict(list)
+        others = [(record.executable, ops) for record, ops in store.other_samples]
+        for executable, ops in _distinct([*self._samples(store.detailed_rows()), *others]):
+            found[executable].append(ops)
         return {name: own[:: -(-len(own) // MAX_REFERENCES)] for name, own in found.items()}
 
     def _by_name(self, ops: Sequence[Op]) -> dict[_Name, tuple[int, int]]:
@@ -97,6 +104,6 @@ def slower_than_usual(totals: Sequence[OpTotal]) -> list[OpTotal]:
     return sorted(slow, key=lambda op: (op.usual_ns or 0) - op.ns)
 
 
-def _distinct(entries: Iterable[Entry]) -> list[Entry]:
-    """One for each execution that has ops."""
-    return list({id(entry.ops): entry for entry in entries if entry.ops}.values())
+def _distinct(samples: Iterable[_Sample]) -> list[_Sample]:
+    """One for each execution that has ops. The members of a batch share theirs."""
+    return list({id(ops): (executable, ops) for executable, ops in samples if ops}.values())

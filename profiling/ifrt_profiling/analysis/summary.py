@@ -1,21 +1,26 @@
 """Records, grouped by a custom option."""
 
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
+import numpy as np
 
-from ifrt_profiling.text import identity
+from ifrt_profiling.feed import STARTUP_KEY
+from ifrt_profiling.store.columns import NONE, Column, firsts, totals
+from ifrt_profiling.store.store import Entry, Store
 from ifrt_py import ExecutionRecord, InvalidArgumentError, OptionValue
 
-MEASURES = ("run_ns", "queue_ns", "dispatch_ns", "total_ns")
+MEASURES = ("device_ns", "run_ns", "queue_ns", "dispatch_ns", "total_ns")
+_RANKS = (50, 95, 99)
 
 
 @attrs.frozen
 class Summary:
-    """One measure over one group of records. Each percentile is a value that really occurred."""
+    """One measure over one group of records. Each percentile is a value that really occurred.
+
+    The records of start-up work count only in `total_ns`.
+    """
 
     count: int
     errors: int
@@ -28,61 +33,63 @@ class Summary:
 def summarize(
     records: Iterable[ExecutionRecord], by: str = "tenant", of: str = "run_ns"
 ) -> dict[OptionValue | None, Summary]:
-    """A `Summary` for each value of the custom option `by`, costliest first.
+    """A `Summary` of one of the records' times, for each value of the custom option `by`.
 
-    Records without that option are under None. `of` is `"run_ns"` (what a group cost),
-    `"total_ns"` (how long it waited for answers), `"queue_ns"` or `"dispatch_ns"`.
+    `of` is `"run_ns"`, `"queue_ns"`, `"dispatch_ns"` or `"total_ns"`. None of these is a cost, as
+    runs may overlap; `Ledger.summary` and `Trace.summary` give that.
     """
+    if of == "device_ns":
+        raise InvalidArgumentError(
+            "device_ns depends on what ran beside the records; use their ledger's summary"
+        )
+    store = Store().add_live(map(Entry, records))
+    return summaries(store, by, of, store.records.run_ns)
+
+
+def summaries(store: Store, by: str, of: str, billed: Column) -> dict[OptionValue | None, Summary]:
+    """See `Ledger.summary`. `billed` has each record's share of the device."""
     if not isinstance(by, str):
         raise InvalidArgumentError(f"by should name a custom option, got {by!r}")
     if of not in MEASURES:
         raise InvalidArgumentError(f"of should be one of {', '.join(MEASURES)}, got {of!r}")
+    records = store.records
+    if of == "total_ns":
+        measure = records.dispatch_ns + records.queue_ns + records.run_ns + records.shared_ns
+    else:
+        measure = billed if of == "device_ns" else getattr(records, of)
+    rows = np.flatnonzero(records.is_open == 0)
+    options, measure = records.custom_options[rows], measure[rows]
+    codes = store.options.column(by)[options]
+    values, first_seen, group = np.unique(codes, return_index=True, return_inverse=True)
+    sums = totals(group, measure, len(values)).tolist()
+
+    counts = (store.options.column(STARTUP_KEY)[options] == NONE) & ~_was_retried(store)[rows]
+    errors = totals(group, counts & (records.error[rows] != NONE), len(values)).tolist()
+    order = np.lexsort((measure[counts], group[counts]))
+    ascending = measure[counts][order].tolist()
+    edges = np.searchsorted(group[counts][order], np.arange(len(values) + 1)).tolist()
+
     found: dict[OptionValue | None, Summary] = {}
-    for value, members in grouped(records, by):
+    for index in np.argsort(first_seen).tolist():
+        value, own = store.codes[values[index]], ascending[edges[index] : edges[index + 1]]
         # A dict cannot hold both True and 1, so the later one is spelled out.
-        found[f"{value!r} ({type(value).__name__})" if value in found else value] = summary_of(
-            members, of
-        )
+        name = f"{value!r} ({type(value).__name__})" if value in found else value
+        found[name] = Summary(len(own), errors[index], sums[index], *percentiles(own))
     return {value: found[value] for value in sorted(found, key=lambda v: -found[v].total_ns)}
-
-
-def grouped(
-    records: Iterable[ExecutionRecord], by: str
-) -> Iterator[tuple[OptionValue | None, list[ExecutionRecord]]]:
-    """Each value of the option `by` with its records, in the order of first appearance."""
-    # One group at a time: a live list for each of many keys would set off a full collection.
-    kept, seen = list(records), dict[str, int]()
-    ranks = [seen.setdefault(identity(record.custom_options.get(by)), len(seen)) for record in kept]
-    order = sorted(range(len(kept)), key=ranks.__getitem__)
-    for _, indices in itertools.groupby(order, ranks.__getitem__):
-        members = [kept[index] for index in indices]
-        yield members[0].custom_options.get(by), members
-
-
-def summary_of(records: Sequence[ExecutionRecord], of: str) -> Summary:
-    """The summary of one or more records."""
-    counted = _without_retried(records)
-    values = sorted(getattr(record, of) for record in counted)
-    errors = sum(record.error is not None for record in counted)
-    total = sum(getattr(record, of) for record in records)
-    return Summary(len(values), errors, total, *percentiles(values))
 
 
 def percentiles(ascending: Any) -> list[int]:
     """The 50th, 95th and 99th of some sorted numbers, or zeros for none."""
     size = len(ascending)
-    return [int(ascending[math.ceil(size * p / 100) - 1]) if size else 0 for p in (50, 95, 99)]
+    return [int(ascending[-(-size * rank // 100) - 1]) if size else 0 for rank in _RANKS]
 
 
-def _without_retried(records: Sequence[ExecutionRecord]) -> Sequence[ExecutionRecord]:
+def _was_retried(store: Store) -> Column:
     """A member of a failed batch counts as what became of it afterwards."""
-    failed = {r.request_id for r in records if r.error and r.batch_size > 1} - {None}
-    if not failed:
-        return records
-    latest = {(r.request_id, r.executable): r.id for r in sorted(records, key=lambda r: r.id)}
-    return [
-        r
-        for r in records
-        if not (r.error and r.batch_size > 1 and r.request_id in failed)
-        or latest[r.request_id, r.executable] == r.id
-    ]
+    records = store.records
+    order = np.lexsort((-records.id, records.executable, records.request_id))
+    is_latest = np.empty(records.size, bool)
+    is_latest[order] = firsts(records.request_id[order], records.executable[order])
+    has_failed = (records.error != NONE) & (records.batch_size > 1)
+    retried: Column = has_failed & (records.request_id != NONE) & ~is_latest
+    return retried

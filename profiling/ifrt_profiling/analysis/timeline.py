@@ -7,8 +7,9 @@ from typing import Any
 
 import attrs
 
+from ifrt_profiling.analysis.hosts import joined_across_hosts
 from ifrt_profiling.analysis.stragglers import straggler
-from ifrt_profiling.store.entries import Entry, Recording, across_hosts
+from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import identity, option_text
 from ifrt_py import ExecutionRecord
 
@@ -45,15 +46,43 @@ class Group:
     tracks: list[Track]
 
 
-def groups(trace: Recording) -> Iterator[Group]:
+def groups(store: Store) -> Iterator[Group]:
     """For each key: a track of its requests, and one of its ops on each device."""
     by_key: dict[str, list[Entry]] = collections.defaultdict(list)
-    for entry in across_hosts(trace):
+    for entry in joined_across_hosts(store).entries():
         by_key[identity(entry.record.key)].append(entry)
     arrows = itertools.count(1)
     for entries in by_key.values():
         key = entries[0].record.key
         yield _group("(no key)" if key is None else option_text(key), entries, arrows)
+
+
+def trace_events(store: Store) -> Iterator[dict[str, Any]]:
+    """The same in the Trace Event format."""
+    # Times are microseconds in a double, which keeps nanoseconds only near zero.
+    origin = int(store.records.start_ns[0]) if store.records.size else 0
+    numbers = itertools.count(1)
+    for group in groups(store):
+        pid = next(numbers)
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": group.name}}
+        for track in group.tracks:
+            place = {"pid": pid, "tid": next(numbers)}
+            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": track.name}}
+            for bar in track.slices:
+                at = {**place, "ts": (bar.start_ns - origin) / 1000}
+                duration = (bar.end_ns - bar.start_ns) / 1000
+                yield {
+                    "ph": "X",
+                    "name": bar.name,
+                    "cat": bar.category,
+                    **at,
+                    "dur": duration,
+                    "args": bar.args,
+                }
+                for arrow in bar.arrows_out:
+                    yield {"ph": "s", "name": "launch", "cat": "flow", "id": arrow, **at}
+                for arrow in bar.arrows_in:
+                    yield {"ph": "f", "name": "launch", "cat": "flow", "id": arrow, "bp": "e", **at}
 
 
 def _group(name: str, entries: list[Entry], arrows: Iterator[int]) -> Group:

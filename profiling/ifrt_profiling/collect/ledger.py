@@ -8,16 +8,15 @@ from typing import Any
 
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.requests import Requests
-from ifrt_profiling.analysis.summary import Summary, summarize
 from ifrt_profiling.collect.checks import checked_client
+from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
 from ifrt_profiling.collect.sampler import samples_of
 from ifrt_profiling.feed import Compile, Event, RequestEnd, counts_as_loss, feed_of
-from ifrt_profiling.store.columns import Columns
-from ifrt_profiling.store.entries import Entry
 from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
 from ifrt_profiling.store.merged_steps import StepMerger
-from ifrt_profiling.text import identity
+from ifrt_profiling.store.store import Entry, Store
+from ifrt_profiling.text import identity, plain_key
 from ifrt_py import Client, ExecutionRecord, OptionValue
 from ifrt_py.core import checks
 from ifrt_py.system.files import FilePath
@@ -53,7 +52,8 @@ class Ledger(Requests):
         self._batches = self._forgotten = 0
         self._known_books: tuple[object, Books] | None = None
         self._lock = threading.Lock()
-        file = None if path is None else LedgerFile(path, max_bytes, backups)
+        self._coverage = Coverage()
+        file = None if path is None else LedgerFile(path, self._coverage.writer, max_bytes, backups)
         self._writer = None if file is None else LedgerWriter(client, file)
         self._for_memory = StepMerger(self._keep)
         self._subscription = feed_of(client, self._for_memory)
@@ -68,13 +68,9 @@ class Ledger(Requests):
         with self._lock:
             kept = list(self._records)
         if key is not None:
-            wanted = identity(key)
+            wanted = identity(plain_key(key))
             kept = [record for record in kept if identity(record.key) == wanted]
         return sorted(kept, key=lambda record: record.id)
-
-    def summary(self, by: str = "tenant", of: str = "run_ns") -> dict[OptionValue | None, Summary]:
-        """`summarize` over the records in memory."""
-        return summarize(self.records(), by, of)
 
     @property
     def dropped(self) -> int:
@@ -135,17 +131,12 @@ class Ledger(Requests):
             if (known := self._known_books) is not None and known[0] == state:
                 return known[1]
             records = list(self._records)
-        ops = {sample.record.id: sample.ops for sample in samples}
-        columns = Columns()
-        columns.add_entries([Entry(record, ops.pop(record.id, ())) for record in records])
-        columns.add_events(kept_events(self))
-        columns.add_in_progress(in_progress)
-        columns.other_samples = [sample for sample in samples if sample.record.id in ops]
-        self._known_books = state, (books := Books(columns, self.dropped))
+            others: list[Event] = [*self._compiles, *self._ends]
+        ops, writer = {sample.record.id: sample.ops for sample in samples}, self._coverage.writer()
+        entries = (Entry(record, ops.pop(record.id, ())) for record in records)
+        store = Store().add_live(entries, others, writer)
+        store.add_in_progress(in_progress, writer.writer)
+        store.other_samples = [sample for sample in samples if sample.record.id in ops]
+        store.dropped = self.dropped
+        self._known_books = state, (books := Books(store.finish()))
         return books
-
-
-def kept_events(ledger: Ledger) -> list[Event]:
-    """All that it has in memory besides records."""
-    with ledger._lock:
-        return [*ledger._compiles, *ledger._ends]

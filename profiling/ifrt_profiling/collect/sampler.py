@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_profiling.analysis.trace import Trace, made_of
+from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.collect.checks import checked_client
+from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.collect.session import ADMIT_SECONDS, MAX_SECONDS, Sampled, Session
 from ifrt_profiling.feed import Compile, Event, RequestState, backend_of, feed_of
-from ifrt_profiling.store.entries import Entry
-from ifrt_profiling.text import identity
+from ifrt_profiling.store.store import Entry, Store
+from ifrt_profiling.text import identity, plain_key
 from ifrt_py import (
     PROFILING_KEY,
     Client,
@@ -64,7 +65,7 @@ class Sampler:
         self.skipped = 0
         self.dropped = 0
         self._client = client = checked_client(client)
-        self._rate = rate
+        self._rate, self._coverage = rate, Coverage()
         self._obstacle = getattr(backend_of(client), "obstacle_to_sampling", lambda: None)()
         self._seed = random.Random().getrandbits(64)  # not from the user's global sequence
         self._samples: dict[int, list[Entry]] = {}
@@ -80,7 +81,7 @@ class Sampler:
 
     def ops(self, key: OptionValue, timeout: float | None = None) -> list[Op]:
         """The sampled ops of `key`. Waits for what it has in a queue or in flight."""
-        wanted, began = identity(key), time.monotonic()
+        wanted, began = identity(plain_key(key)), time.monotonic()
         with self._changed:
             while self._is_expected(wanted):
                 if timeout is not None and time.monotonic() - began >= timeout:
@@ -99,7 +100,9 @@ class Sampler:
         self._subscription.catch_up()
         with self._changed:
             events = [e for request in self._samples for e in self._events.get(request, ())]
-            return made_of(self._entries(), self.dropped, None, events)
+            store = Store().add_live(self._entries(), events, self._coverage.writer())
+        store.dropped = self.dropped
+        return Trace(store.finish())
 
     def flush(self) -> None:
         """Waits for the work in flight and for its samples."""

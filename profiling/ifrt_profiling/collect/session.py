@@ -2,14 +2,15 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ifrt_profiling.store.entries import BLANK, Entry, is_blank, joined
+from ifrt_profiling.store.store import Entry
 from ifrt_py import ExecutionRecord, Op
 from ifrt_py.backend import Tracer
 
@@ -19,6 +20,30 @@ MAX_SECONDS = 60.0
 MAX_GROWTH = 32 * 2**20
 
 _POLL_SECONDS = 0.004
+
+
+def joined(records: Iterable[ExecutionRecord], ops: Mapping[int, Sequence[Op]]) -> list[Entry]:
+    """One process's records, each with what a tracer found for its execution."""
+    ops_of = functools.cache(lambda execution_id: tuple(ops.get(execution_id, ())))
+    return [Entry(record, ops_of(record.execution_id)) for record in records]
+
+
+BLANK = (
+    "the profiler gave no ops for work that ran, so it did not start; see the errors that XLA "
+    "logged. On a GPU, check that CUPTI is installed and that no other tool is using it"
+)
+
+
+def is_blank(entry: Entry, tracer: object) -> bool:
+    """Whether it lacks ops that the tracer should have found."""
+    should_have_ops = getattr(tracer, "should_have_ops", None)
+    record = entry.record
+    return bool(
+        not entry.ops
+        and not record.error
+        and should_have_ops
+        and should_have_ops(record.execution_id)
+    )
 
 
 class Sampled(NamedTuple):

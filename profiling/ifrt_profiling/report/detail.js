@@ -59,19 +59,25 @@ function stream(i, linkTo) {
   ];
 }
 
-function behind(i, linkTo) {
+const RIVALS = [
+  ["behind", "Waited behind", "held it for"],
+  ["shared", "Shared the device with", "ran for"],
+  ["beside", "Ran beside, in other processes", "ran for"],
+];
+
+function rivals(i, linkTo) {
   if (unexamined.has(i)) return [heading("Waited behind"), leftOutHere("ifrt explain FILE --key KEY")];
-  if (!data.behind[i]) return [];
-  const [total, holders, tenants] = data.behind[i];
-  const made = holderTable(holders, linkTo, "held it for");
-  const shown = holders.length / 4;
-  const sums = chunks(tenants, 2).map(([tenant, ns]) => `${label(tenant).slice(0, 60)} ${time(ns)}`);
-  return [
-    heading("Waited behind, or ran beside"),
-    Object.assign(made, { id: "behind" }),
-    total > shown ? note(`… and ${count(total - shown)} more`) : "",
-    sums.length ? note(`By ${data.by}: ${sums.join(", ")}`) : "",
-  ];
+  return RIVALS.filter(([id]) => data[id][i]).flatMap(([id, title, what]) => {
+    const [total, holders, tenants] = data[id][i];
+    const shown = holders.length / 4;
+    const sums = chunks(tenants, 2).map(([tenant, ns]) => `${label(tenant).slice(0, 60)} ${time(ns)}`);
+    return [
+      heading(title),
+      Object.assign(holderTable(holders, linkTo, what), { id }),
+      total > shown ? note(`… and ${count(total - shown)} more`) : "",
+      sums.length ? note(`By ${data.by}: ${sums.join(", ")}`) : "",
+    ];
+  });
 }
 
 function compiles(i) {
@@ -128,7 +134,7 @@ function showDetail(i, { linkTo, opsBy, setOpsBy }) {
     requests.error[i] < 0 ? "" : element("p", { className: "error" }, texts[requests.error[i]]),
     note(facts(i), namesakes > 1 ? ` · one of ${count(namesakes)} requests here with this key` : ""),
     element("p", { className: "quiet options" }, pairs.map((pair) => pair.join(" = ")).join(" · ")),
-    partsTable(i), ...stream(i, linkTo), ...behind(i, linkTo), ...compiles(i), ...deviceTable(detail),
+    partsTable(i), ...stream(i, linkTo), ...rivals(i, linkTo), ...compiles(i), ...deviceTable(detail),
     ...(detail.op.length ? opTable(detail, runsOf[i].some((run) => runs.batch[run] > 1), opsBy, setOpsBy) : [noOps]),
   );
 }

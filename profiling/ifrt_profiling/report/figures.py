@@ -7,14 +7,14 @@ import numpy as np
 
 from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
 from ifrt_profiling.analysis.summary import percentiles
-from ifrt_profiling.store import file_marks
+from ifrt_profiling.store import gaps
 from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.text import clock_text, counted, duration_text, foreign_ops_text
 
 
 @attrs.frozen
 class Figures:
-    """Of some requests. One that has not ended counts only in `device_ns`.
+    """Of some requests. Start-up work, and one that has not ended, count only in `device_ns`.
 
     Attributes:
         value: What they have in common.
@@ -82,9 +82,21 @@ def period(books: Books) -> str:
 def remarks(books: Books) -> list[str]:
     """What a reader should know before trusting the figures."""
     found = []
-    if errors := books.clock_errors:
+    if errors := books.store.clock_errors_ns.values():
         within = duration_text(max(errors))
         found.append(f"{len(errors) + 1} hosts, whose clocks are aligned to within {within}")
+    if len(processes := {(each.host, each.pid) for each in books.store.writers.values()}) > 1:
+        hosts = counted(len({host for host, _ in processes}), "host")
+        found.append(
+            f"{len(processes):,} processes on {hosts} wrote this; each is billed by itself"
+        )
+    if count := int(books.is_startup.sum()):
+        took = duration_text(books.latency[books.is_startup].sum())
+        failed = int((~np.isin(books.state[books.is_startup], (OK, UNFINISHED))).sum())
+        found.append(
+            f"Start-up work took {took} in {counted(count, 'step')}"
+            f"{f', of which {failed:,} failed' if failed else ''}, and is in no count or percentile"
+        )
     if count := int((books.state == UNFINISHED).sum()):
         found.append(f"{counted(count, 'more request')} had not ended")
     if count := int(books.missing.sum()):
@@ -94,16 +106,16 @@ def remarks(books: Books) -> list[str]:
     if unasked := books.compiles.get(NONE):
         took = duration_text(sum(event.duration_ns for event in unasked))
         found.append(f"Compiles and loads outside any request took {took}")
-    if books.foreign_ops:
-        found.append(foreign_ops_text(books.foreign_ops))
-    if books.dropped:
-        found.append(f"{books.dropped:,} lines, executions or ops were left out")
-    return found + file_marks.remarks(books.gaps)
+    if books.store.foreign_ops:
+        found.append(foreign_ops_text(books.store.foreign_ops))
+    if books.store.dropped:
+        found.append(f"{books.store.dropped:,} lines, executions or ops were left out")
+    return found + gaps.remarks(books.gaps)
 
 
 def _figures(books: Books, value: Any, requests: Column, device: Column) -> Figures:
-    states = books.state[requests]
-    ended, counts = states != UNFINISHED, np.bincount(states, minlength=len(STATES)).tolist()
+    ended = books.is_served[requests]
+    counts = np.bincount(books.state[requests[ended]], minlength=len(STATES)).tolist()
     return Figures(
         value=value,
         requests=int(ended.sum()),

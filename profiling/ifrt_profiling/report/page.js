@@ -3,7 +3,7 @@
 const PAGE_ROWS = 100;
 const DEFAULTS = { q: "", partly: "", outcome: "", by: data.by, request: "", from: "", to: "", ops: "op" };
 const slowestFirst = (rows) => [...rows].sort((a, b) => requests.latency[b] - requests.latency[a]);
-const opening = data.chosen[0] ?? slowestFirst(everyone)[0];
+const opening = data.opening ?? undefined;
 
 let state = DEFAULTS;
 let listed = { key: null };
@@ -248,7 +248,7 @@ for (const id of ["device", "timeline"]) {
 }
 addEventListener("resize", redraw);
 addEventListener("popstate", show);
-if (data.chosen.length && !location.hash) history.replaceState(null, "", address(around(opening)));
+if (data.isChosen && !location.hash) history.replaceState(null, "", address(around(opening)));
 showRemarks();
 showFigures();
 show();

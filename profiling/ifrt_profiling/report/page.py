@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from importlib import resources
 
 from ifrt_profiling.analysis.books import Books
-from ifrt_profiling.analysis.requests import books_of
 from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.report.page_data import PageData
 from ifrt_py.system import files
@@ -21,7 +20,7 @@ _SCRIPTS = ("elements.js", "search.js", "timeline.js", "detail.js", "page.js")
 
 def write_html(trace: Trace, path: files.FilePath, by: str = "tenant") -> None:
     """Writes the page, with its costs first grouped by the custom option `by`."""
-    write(books_of(trace), path, by)
+    write(trace._books(), path, by)
 
 
 def write(books: Books, path: files.FilePath, by: str, chosen: Sequence[int] = ()) -> None:

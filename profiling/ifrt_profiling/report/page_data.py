@@ -8,11 +8,12 @@ import attrs
 import numpy as np
 
 from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
-from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders
+from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders, Rivalry
 from ifrt_profiling.analysis.explanation import generation_text
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import RequestOps, slower_than_usual
-from ifrt_profiling.analysis.stragglers import straggler
+from ifrt_profiling.analysis.requests import slowest
+from ifrt_profiling.analysis.stragglers import slowest_device
 from ifrt_profiling.report import figures
 from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.text import option_text
@@ -41,8 +42,10 @@ class PageData:
     def of(self, chosen: Sequence[int], count: int) -> dict[str, Any]:
         """With about `count` requests, and each text stored once."""
         books, self._texts = self._books, {}
-        wanted = self._by_interest(chosen, count)[:count]
-        examined, holders = self._holders(wanted)
+        opening = chosen or ([slowest(books)] if books.size else [])
+        wanted = self._by_interest(opening, count)[:count]
+        examined, holders = self._holders(wanted, "same process")
+        compared, elsewhere = self._holders(examined, "other processes")
         # Those that the first had to wait for take the places of the last.
         blockers = holders.request[_ranks(holders.position) < MAX_HOLDERS][: count // 4]
         wanted = _distinct(np.concatenate([wanted[: count * 3 // 4 + 1], blockers, wanted]))[:count]
@@ -53,11 +56,14 @@ class PageData:
         detailed = wanted[np.isin(wanted, self._detailed)].tolist()
         samples = int(count * _SAMPLES) + 1
         data = {
-            "chosen": [int(place[request]) for request in chosen[:1]],
+            "opening": int(place[opening[0]]) if opening else None,
+            "isChosen": bool(chosen),
             "requests": self._requests(kept),
-            "behind": self._behind(examined, holders, place),
+            "behind": self._listed(examined, holders.while_waiting(), place),
+            "shared": self._listed(examined, holders.while_running(), place),
+            "beside": self._listed(compared, elsewhere, place),
             "streams": self._streams(kept, examined, place),
-            "unexamined": place[np.setdiff1d(kept, examined)].tolist(),
+            "unexamined": place[np.setdiff1d(kept, compared)].tolist(),
             "runs": runs,
             "compiles": self._compiles(place),
             "details": {
@@ -74,14 +80,14 @@ class PageData:
 
     def _figures(self) -> dict[str, Any]:
         books, groupings = self._books, []
-        options = books.columns.options.commonest(MAX_GROUPINGS + 1)
+        options = books.store.options.commonest(MAX_GROUPINGS + 1)
         names = [name for name in options if name != PROFILING_KEY][:MAX_GROUPINGS]
         for name in dict.fromkeys([self._by, *names, "executable", "outcome"]):
             groups, count = figures.groups(books, name, MAX_GROUPS)
             labels = [self._labels.of(group.value)[:200] for group in groups]
             rows = [attrs.asdict(g) | {"value": v} for g, v in zip(groups, labels, strict=True)]
             groupings.append({"name": name, "groups": rows, "count": count})
-        powers = np.log10(np.maximum(books.latency[books.state != UNFINISHED], 1))
+        powers = np.log10(np.maximum(books.latency[books.is_served], 1))
         span = (powers.min() - 0.1, powers.max() + 0.1) if len(powers) else (0.0, 1.0)
         return {
             "originSeconds": self._origin // 10**9,
@@ -96,21 +102,21 @@ class PageData:
 
     def _by_interest(self, chosen: Sequence[int], count: int) -> Column:
         books, latest = self._books, np.arange(self._books.size)[::-1]
-        slowest = np.argsort(-books.latency, kind="stable")
+        by_latency = np.argsort(-books.latency, kind="stable")
         quotas = [
-            slowest[: count // 100 + 1],
+            by_latency[: count // 100 + 1],
             latest[self._is_failure(latest)][: count // 2],
             self._detailed[::-1][: count // 10],
-            slowest[: count // 10],
+            by_latency[: count // 10],
         ]
         return _distinct(np.concatenate([np.array(chosen, np.int64), *quotas, latest[:count]]))
 
     def _is_failure(self, requests: Column) -> Column:
         return ~np.isin(self._books.state[requests], (OK, UNFINISHED))
 
-    def _holders(self, wanted: Column, *, stalls: bool = False) -> tuple[Column, Holders]:
+    def _holders(self, wanted: Column, rivalry: Rivalry) -> tuple[Column, Holders]:
         """For the first of `wanted`, and for any that are quick to look into."""
-        effort = self._causes.effort(wanted)
+        effort = self._causes.effort(wanted, rivalry)
         is_cheap = effort <= MAX_COMPARISONS // max(len(wanted), 1)
         is_first = np.cumsum(effort * ~is_cheap) <= MAX_COMPARISONS
         is_first[:1] = True
@@ -119,13 +125,13 @@ class PageData:
         starts = np.flatnonzero(np.diff(np.cumsum(effort) // 250_000, prepend=-1))
         parts = []
         for start, stop in itertools.pairwise([0, *starts[1:], len(examined)]):
-            found = self._causes.holders(examined[start:stop], self._by, stalls=stalls)
+            found = self._causes.holders(examined[start:stop], self._by, rivalry)
             parts.append(found._replace(position=found.position + start))
         return examined, Holders(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _behind(self, examined: Column, holders: Holders, place: Column) -> dict[int, Any]:
-        """For a request: how many it was behind, the first few, and the first few tenants."""
-        books, (position, others, ns) = self._books, holders
+    def _listed(self, examined: Column, holders: Holders, place: Column) -> dict[int, Any]:
+        """For a request: how many held its device, the first few, and the first few tenants."""
+        books, (position, others, ns, _) = self._books, holders
         keys, tenants = books.option(PROFILING_KEY)[others], books.option(self._by)[others]
         counts, owners = np.bincount(position, minlength=len(examined)), place[examined]
         found: dict[int, Any] = {
@@ -159,7 +165,7 @@ class PageData:
             if (generation := books.generation(request))
         }
         streams = examined[made[examined] & (place[examined] != NONE)]
-        position, others, ns = self._holders(streams, stalls=True)[1]
+        position, others, ns, _ = self._holders(streams, "prefills")[1]
         first = _ranks(position) < MAX_HOLDERS
         owners, others = place[streams[position[first]]].tolist(), others[first]
         names = (self._coded(books.option(name)[others]) for name in (PROFILING_KEY, self._by))
@@ -170,7 +176,7 @@ class PageData:
 
     def _requests(self, kept: Column) -> dict[str, Any]:
         books, key = self._books, self._books.codes.find(PROFILING_KEY)
-        owners, names, values = books.columns.options.pairs(books.options[kept])
+        owners, names, values = books.store.options.pairs(books.options[kept])
         owners, names, values = (each[names != key] for each in (owners, names, values))
         return {
             "key": self._coded(books.option(PROFILING_KEY)[kept]),
@@ -222,22 +228,24 @@ class PageData:
         }
 
     def _detail(self, request: int) -> dict[str, Any]:
-        rows, _ = self._books.rows_of(np.array([request]))
-        records = [entry.record for entry in map(self._books.detail, rows) if entry]
+        books = self._books
+        rows, _ = books.rows_of(np.array([request]))
+        rows = rows[books.records.detail[rows] != NONE]
+        details = list(map(books.store.detail, rows))
         counters: dict[str, Any] = {}
-        for name, amount in itertools.chain(*(record.counters.items() for record in records)):
+        for name, amount in itertools.chain(*(detail.counters.items() for detail in details)):
             counters[name] = counters.get(name, 0) + amount
-        longest = max(records, key=lambda record: record.total_ns)
+        longest = details[np.argmax(books.run_end[rows] - books.records.start_ns[rows])]
         ops, scopes = self._ops.totals(request), dict[str, list[int]]()
         for op in ops:
             count, ns = scopes.get(op.scope, (0, 0))
             scopes[op.scope] = [count + op.count, ns + op.ns]
         first = min((time.start_ns for time in longest.device_times), default=0)
-        slowest = straggler(longest)
+        straggler = slowest_device(longest.device_times)
         return {
             "counters": [[name, option_text(amount)] for name, amount in counters.items()],
             "devices": [
-                [t.device, t.start_ns - first, t.compute_ns, t.collective_ns, t is slowest]
+                [t.device, t.start_ns - first, t.compute_ns, t.collective_ns, t is straggler]
                 for t in longest.device_times
             ],
             "opsNs": sum(op.ns for op in ops),

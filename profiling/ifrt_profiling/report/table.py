@@ -1,49 +1,90 @@
-"""Records as columns: for a dataframe or a CSV file."""
+"""Records or requests as columns: for a dataframe or a CSV file."""
 
 import csv
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from ifrt_profiling.analysis.books import STATES, RequestSummary
+from ifrt_profiling.analysis.requests import Requests
 from ifrt_profiling.analysis.stragglers import straggler
 from ifrt_profiling.text import option_text
-from ifrt_py import PROFILING_KEY, ExecutionRecord
+from ifrt_py import PROFILING_KEY, ExecutionRecord, InvalidArgumentError
 from ifrt_py.system import files
 
 MAX_NAMED_COLUMNS = 256
 
-_FIELDS = (
+_RECORD_FIELDS = (
     *("key", "executable", "id", "execution_id", "launch_id", "process_index", "start_ns"),
     *("dispatch_ns", "queue_ns", "run_ns", "total_ns", "batch_size", "estimated", "error"),
+    *("request_id",),
+)
+_REQUEST_FIELDS = (
+    *("key", "start_ns", "latency_ns", "outcome", "error"),
+    *("executions", "device_ns", "compile_ns"),
 )
 
+Rows: TypeAlias = Requests | Iterable[ExecutionRecord] | Iterable[RequestSummary]
 
-def to_table(records: Iterable[ExecutionRecord]) -> dict[str, list[Any]]:
+
+def to_table(rows: Rows) -> dict[str, list[Any]]:
     """Columns of equal length, as `pandas.DataFrame`, `polars.DataFrame` and `pyarrow.table` take.
 
+    It takes records, or the summaries of requests. Given a ledger or a trace, it has each of its
+    records, with the two columns that need the rest: `device_ns` and `request_outcome`.
+
     Each custom option is a column `option.NAME`, and each counter `counter.NAME`, with None where
-    a record lacks it. Past 256 names, the rest are JSON in `other_options` or `other_counters`.
+    a row lacks it. Past 256 names, the rest are JSON in `other_options` or `other_counters`.
     """
-    rows = list(records)
-    options = [{k: v for k, v in r.custom_options.items() if k != PROFILING_KEY} for r in rows]
-    return {
-        **{field: [getattr(record, field) for record in rows] for field in _FIELDS},
-        "straggler": [time and time.device for time in map(straggler, rows)],
-        **_spread("option", options),
-        **_spread("counter", [record.counters for record in rows]),
-    }
+    if isinstance(rows, Requests):
+        books = rows._books()
+        ended = np.flatnonzero(books.records.is_open == 0)
+        booked = {
+            "device_ns": books.billed[ended].tolist(),
+            "request_outcome": [STATES[state] for state in books.state[books.owner[ended]]],
+        }
+        return _of_records([entry.record for entry in books.store.entries(ended)], booked)
+    listed: list[Any] = list(rows)
+    if all(isinstance(row, ExecutionRecord) for row in listed):
+        return _of_records(listed, {})
+    if all(isinstance(row, RequestSummary) for row in listed):
+        return _fields(listed, _REQUEST_FIELDS) | _options(listed)
+    raise InvalidArgumentError("expected a ledger, a trace, or what its records or requests gives")
 
 
-def write_csv(records: Iterable[ExecutionRecord], path: files.FilePath) -> None:
+def write_csv(rows: Rows, path: files.FilePath) -> None:
     """Writes `to_table` as UTF-8. Text that a spreadsheet would run gets a `'` in front."""
-    table = to_table(records)
+    table = to_table(rows)
     with files.replacing(path) as raw:
         text = io.TextIOWrapper(raw, encoding="utf-8", errors="backslashreplace", newline="")
         writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(table)
         writer.writerows(map(_cell, row) for row in zip(*table.values(), strict=True))
         text.detach()
+
+
+def _of_records(
+    records: Sequence[ExecutionRecord], booked: Mapping[str, list[Any]]
+) -> dict[str, list[Any]]:
+    return {
+        **_fields(records, _RECORD_FIELDS),
+        **booked,
+        "straggler": [time and time.device for time in map(straggler, records)],
+        **_options(records),
+        **_spread("counter", [record.counters for record in records]),
+    }
+
+
+def _fields(rows: Sequence[object], names: Sequence[str]) -> dict[str, list[Any]]:
+    return {name: [getattr(row, name) for row in rows] for name in names}
+
+
+def _options(rows: Sequence[ExecutionRecord | RequestSummary]) -> dict[str, list[Any]]:
+    maps = [{k: v for k, v in row.custom_options.items() if k != PROFILING_KEY} for row in rows]
+    return _spread("option", maps)
 
 
 def _spread(prefix: str, maps: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

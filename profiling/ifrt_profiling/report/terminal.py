@@ -5,12 +5,12 @@ import collections
 import numpy as np
 
 from ifrt_profiling.analysis import explanation
-from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
+from ifrt_profiling.analysis.books import OK, STATES, Books
 from ifrt_profiling.analysis.causes import CAUSES, Causes
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import RequestOps
-from ifrt_profiling.analysis.requests import books_of, latest_with
-from ifrt_profiling.analysis.stragglers import straggler
+from ifrt_profiling.analysis.requests import latest_with
+from ifrt_profiling.analysis.stragglers import slowest_device
 from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.report import figures
 from ifrt_profiling.store.columns import Column
@@ -21,18 +21,18 @@ from ifrt_py.core.tables import printable, table_text
 
 def overview_text(trace: Trace, by: str = "tenant", top: int = 10) -> str:
     """The cost of each value of the option `by`, the slowest requests and the latest failures."""
-    return overview(books_of(trace), by, top)
+    return overview(trace._books(), by, top)
 
 
 def key_text(trace: Trace, key: OptionValue, top: int = 10) -> str:
     """The latest request with this key: why it took so long, its executions, devices and ops."""
-    return one_key(books_of(trace), key, "tenant", top)
+    return one_key(trace._books(), key, "tenant", top)
 
 
 def overview(books: Books, by: str, top: int) -> str:
     if not books.size:
         return "\n".join(["No requests were recorded.", *figures.remarks(books)])
-    whole, ended = figures.overall(books), np.flatnonzero(books.state != UNFINISHED)
+    whole, ended = figures.overall(books), np.flatnonzero(books.is_served)
     kinds = ", ".join(f"{n:,} {kind}" for kind, n in whole.outcomes.items() if n and kind != "ok")
     heading = f"{whole.requests:,} requests, {whole.failed:,} failed{kinds and f' ({kinds})'}"
     sections = [
@@ -43,8 +43,8 @@ def overview(books: Books, by: str, top: int) -> str:
     if whole.failed:
         latest = ended[books.state[ended] != OK][::-1][:top]
         sections.append("Latest failures\n" + _requests(books, latest))
-    details = filter(None, map(books.detail, np.flatnonzero(books.records.detail >= 0)))
-    slowest = (straggler(entry.record) for entry in details)
+    details = map(books.store.detail, books.store.detailed_rows())
+    slowest = (slowest_device(detail.device_times) for detail in details)
     if blamed := collections.Counter(time.device for time in slowest if time):
         rows = [[device, str(count)] for device, count in blamed.most_common(top)]
         sections.append(table_text([["straggler", "executions"], *rows], left=1))
@@ -121,7 +121,8 @@ def _executions(books: Books, rows: Column) -> str:
 
 
 def _devices(books: Books, row: int) -> str:
-    if (entry := books.detail(row)) is None or (slowest := straggler(entry.record)) is None:
+    times = books.store.detail(row).device_times
+    if (slowest := slowest_device(times)) is None:
         return ""
     lines = [
         [
@@ -129,7 +130,7 @@ def _devices(books: Books, row: int) -> str:
             *map(duration_text, (time.compute_ns, time.collective_ns)),
             "straggler" * (time is slowest),
         ]
-        for time in entry.record.device_times
+        for time in times
     ]
     return table_text([["device", "compute", "collectives", ""], *lines], left=1)
 

@@ -1,36 +1,19 @@
-"""Events as NumPy columns, in which a million take little time or memory."""
+"""NumPy columns of numbers, of coded values and of custom options."""
 
 import collections
 import functools
 import itertools
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from ifrt_profiling.feed import Compile, Event, RequestEnd
-from ifrt_profiling.store.entries import Entry
-from ifrt_profiling.store.file_marks import FileMark, Stored
-from ifrt_py import CustomOptions, ExecutionRecord
+from ifrt_py import CustomOptions
 
 Column: TypeAlias = npt.NDArray[Any]
 NONE = -1
 """In a column of numbers or codes, None."""
-
-# For each table: its columns of numbers, and those whose values are coded.
-RECORD_COLUMNS = (
-    (
-        *("id", "execution_id", "request_id", "start_ns", "dispatch_ns", "queue_ns", "run_ns"),
-        *("shared_ns", "batch_size", "process_index", "estimated", "first_run"),
-    ),
-    ("executable", "error", "devices"),
-)
-END_COLUMNS = (
-    ("request_id", "start_ns", "latency_ns", "executions", "process_index", "parent_id"),
-    ("executable", "error", "outcome"),
-)
 
 
 class Codes:
@@ -42,11 +25,12 @@ class Codes:
         self._tokens: list[Any] = []
 
     def encode(self, values: Sequence[Any]) -> Column:
-        if (types := set(map(type, values))) <= {list, tuple}:
-            values = list(map(tuple, values))
-        elif not types <= {str, int, type(None)}:
+        if not set(map(type, values)) <= {str, int, tuple, type(None)}:
             values = [value if type(value) is str else self._token(value) for value in values]
         return np.fromiter(map(self._codes.__getitem__, values), np.int32, len(values))
+
+    def decode(self, codes: Column) -> list[Any]:
+        return list(map(self.__getitem__, codes.tolist()))
 
     def find(self, value: Any) -> int | None:
         """The code of `value`, if it occurs."""
@@ -59,10 +43,8 @@ class Codes:
         return self._originals.get(token, token) if type(token) is tuple else token
 
     def _token(self, value: Any) -> Any:
-        if value is None or type(value) is int:
+        if value is None or type(value) in (int, tuple):
             return value
-        if isinstance(value, list | tuple):
-            return tuple(value)
         self._originals[token := (None, repr(value))] = value
         return token
 
@@ -125,102 +107,24 @@ class Options:
         )
         return positions, self._pairs.names[places], self._pairs.values[places]
 
+    def maps(self, numbers: Column) -> list[dict[str, Any]]:
+        """The maps with these numbers, as they were given to `extend`."""
+        found: list[dict[str, Any]] = [{} for _ in numbers]
+        positions, names, values = self.pairs(numbers)
+        decoded = self._codes.decode(names), self._codes.decode(values)
+        for position, name, value in zip(positions.tolist(), *decoded, strict=True):
+            found[position][name] = value
+        return found
+
     def __getitem__(self, number: Any) -> CustomOptions:
-        own, codes = (
-            slice(self._ends[number] - self._maps.sizes[number], self._ends[number]),
-            self._codes,
-        )
-        pairs = zip(self._pairs.names[own].tolist(), self._pairs.values[own].tolist(), strict=True)
-        return CustomOptions({codes[name]: codes[value] for name, value in pairs})
+        own = slice(self._ends[number] - self._maps.sizes[number], self._ends[number])
+        names, values = map(self._codes.decode, (self._pairs.names[own], self._pairs.values[own]))
+        return CustomOptions(dict(zip(names, values, strict=True)))
 
     @functools.cached_property
     def _ends(self) -> Column:
+        """Only for reading, once all maps have been added."""
         return np.cumsum(self._maps.sizes, dtype=np.int64)
-
-
-class Columns:
-    """Gathers events for `Books`.
-
-    Attributes:
-        records: Besides `RECORD_COLUMNS`, it has `options`, `is_open` for an execution in flight,
-            and `detail`, which leads into `details` if the record has more than those.
-        other_samples: Samples whose records are not here. They still show what is usual.
-    """
-
-    def __init__(self) -> None:
-        self.codes = Codes()
-        self.options = Options(self.codes)
-        self.records = Table([*sum(RECORD_COLUMNS, ()), "options", "is_open", "detail"])
-        self.ends = Table([*sum(END_COLUMNS, ()), "options"])
-        self.compiles: dict[Compile, None] = {}
-        self.marks: list[FileMark] = []
-        self.details: list[Entry] = []
-        self.other_samples: Sequence[Entry] = ()
-
-    def add_entries(self, entries: Sequence[Entry], *, is_open: bool = False) -> None:
-        detail = np.full(len(entries), NONE, np.int32)
-        for index, (record, ops) in enumerate(entries):
-            if ops or record.counters or record.device_times:
-                detail[index] = len(self.details)
-                self.details.append(entries[index])
-        records = [entry.record for entry in entries]
-        fields = _fields(records, RECORD_COLUMNS)
-        for index in np.flatnonzero(detail != NONE).tolist():  # version 1, and other hosts' devices
-            if times := records[index].device_times:
-                fields["devices"][index] = tuple(time.device for time in times)
-        self.add_records(fields, detail, is_open)
-
-    def add_events(self, events: Sequence[Stored]) -> None:
-        self.add_entries([Entry(event) for event in events if type(event) is ExecutionRecord])
-        self.add_ends(_fields([e for e in events if type(e) is RequestEnd], END_COLUMNS))
-        self.compiles |= {event: None for event in events if type(event) is Compile}
-        self.marks += [event for event in events if type(event) is FileMark]
-
-    def add_in_progress(self, events: Sequence[Event]) -> None:
-        """Adds what `Feed.catch_up` gave, less what has ended since."""
-        running = [Entry(event) for event in events if isinstance(event, ExecutionRecord)]
-        ended = np.isin([entry.record.id for entry in running], self.records.id)
-        self.add_entries(list(itertools.compress(running, ~ended)), is_open=True)
-        self.add_events([event for event in events if not isinstance(event, ExecutionRecord)])
-
-    def add_records(
-        self, fields: Mapping[str, Any], detail: Column | None = None, is_open: bool = False
-    ) -> None:
-        """`fields` has a list for each of `RECORD_COLUMNS`, and for `custom_options`."""
-        size = len(fields["id"])
-        detail = np.full(size, NONE, np.int32) if detail is None else detail
-        more = {"is_open": np.full(size, is_open), "detail": detail}
-        self.records.extend(self._encoded(fields, RECORD_COLUMNS) | more)
-
-    def add_ends(self, fields: Mapping[str, Any]) -> None:
-        """The same for `END_COLUMNS`."""
-        self.ends.extend(self._encoded(fields, END_COLUMNS))
-
-    def has_several_processes(self) -> bool:
-        return len(np.unique(self.records.process_index)) > 1
-
-    def _encoded(
-        self, fields: Mapping[str, Any], names: Sequence[Sequence[str]]
-    ) -> dict[str, Column]:
-        numbers, coded = names
-        return {
-            **{name: _numbers(name, fields[name]) for name in numbers},
-            **{name: self.codes.encode(fields[name]) for name in coded},
-            "options": self.options.extend(fields["custom_options"]),
-        }
-
-
-def _fields(events: Sequence[Any], names: Sequence[Sequence[str]]) -> dict[str, list[Any]]:
-    every = [*itertools.chain.from_iterable(names), "custom_options"]
-    return {name: list(map(operator.attrgetter(name), events)) for name in every}
-
-
-def _numbers(name: str, values: Any) -> Column:
-    if name.endswith("_id") and None in values:
-        values = [NONE if value is None else value for value in values]
-    return np.fromiter(
-        values, bool if name in ("estimated", "first_run") else np.int64, len(values)
-    )
 
 
 def ranges(starts: Column, stops: Column) -> tuple[Column, Column]:
@@ -235,3 +139,17 @@ def totals(groups: Column, amounts: Column, size: int) -> Column:
     sums = np.zeros(size, np.int64)
     np.add.at(sums, groups, amounts)
     return sums
+
+
+def firsts(*keys: Column) -> Column:
+    """Whether each row of sorted columns differs from the one before."""
+    differs = np.ones(len(keys[0]), bool)
+    differs[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
+    return differs
+
+
+def grouped(values: Column) -> dict[int, Column]:
+    """For each distinct value, the rows that have it, in order."""
+    order = np.argsort(values, kind="stable")
+    starts = np.flatnonzero(firsts(values[order]))
+    return dict(zip(values[order[starts]].tolist(), np.split(order, starts[1:]), strict=False))

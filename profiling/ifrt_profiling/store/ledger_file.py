@@ -7,7 +7,6 @@ import fcntl
 import itertools
 import math
 import os
-import secrets
 import stat
 import threading
 import time
@@ -16,8 +15,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ifrt_profiling.feed import Compile, Event, RequestEnd
-from ifrt_profiling.store import ledger_lines, rotation
-from ifrt_profiling.store.file_marks import FileMark, Gaps
+from ifrt_profiling.store import ledger_lines, rotation, schema
+from ifrt_profiling.store.gaps import Gaps
 from ifrt_py import Error, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.system import files
 from ifrt_py.system.once import once
@@ -33,6 +32,7 @@ class LedgerFile:
 
     No two ledgers write one file. With `spare_paths`, this one gives way: it takes the next of
     those if its file is in use, or if a ledger of this process asks for the file later.
+    `describe` gives the writer as it stands. Each file has that, and has it again when it changes.
 
     Attributes:
         lost: How many records could not be written, and how many other requests' outcomes.
@@ -43,6 +43,7 @@ class LedgerFile:
     def __init__(
         self,
         path: files.FilePath,
+        describe: Callable[[], schema.Writer],
         max_bytes: int = MAX_BYTES,
         backups: int = BACKUPS,
         spare_paths: Iterable[Path] | None = None,
@@ -52,7 +53,7 @@ class LedgerFile:
         self._counted: dict[int | None, None] = {}  # the latest requests with a loss
         self._max_bytes, self._backups = max_bytes, backups
         self._spare_paths = None if spare_paths is None else iter(spare_paths)
-        self._writer, self._numbers = secrets.randbits(52), itertools.count()
+        self._describe, self._writer, self._numbers = describe, describe().writer, itertools.count()
         self._untold = [0, 0]  # the records and requests that went since the last mark
         self._file: _HeldFile | None = None
         self._lock = threading.RLock()
@@ -69,7 +70,8 @@ class LedgerFile:
         unwritten = len(events)
         with self._lock:
             try:
-                lines.extend(map(ledger_lines.line_of, events))
+                stored = (schema.stored(event, self._writer) for event in events)
+                lines.extend(map(ledger_lines.line_of, stored))
                 try:
                     while lines:
                         self._write_what_fits(lines)
@@ -104,7 +106,7 @@ class LedgerFile:
 
     def _mark(self, file: "_HeldFile", *, is_closed: bool) -> None:
         place = self._writer, next(self._numbers), file.name, time.time_ns()
-        mark = FileMark(*place, is_closed, self.lost + self.missed(), *self._untold)
+        mark = schema.FileMark(*place, is_closed, self.lost + self.missed(), *self._untold)
         file.write(collections.deque([ledger_lines.line_of(mark)]), 1)
         self._untold, file.is_marked = [0, 0], True
 
@@ -115,11 +117,16 @@ class LedgerFile:
             raise OSError(f"{self._path} leads to {os.devnull}")
         if not file.is_marked or file.size() == 0:  # logrotate may have emptied it
             self._mark(file, is_closed=False)
+            file.writer = None
+        writer = self._describe()
+        heading = [] if writer == file.writer else [ledger_lines.line_of(writer)]
         size = file.size()
         room = math.inf if size is None else self._max_bytes - size - _LONGEST_MARK - len(file.name)
+        room -= sum(map(len, heading))
         count = bisect.bisect(list(itertools.accumulate(map(len, lines))), room)
         if count or file.is_new:
-            file.is_new = False
+            file.write(collections.deque(heading), len(heading))
+            file.is_new, file.writer = False, writer
             file.write(lines, max(count, 1))
         else:
             rotation.rotate(self._path.resolve(), self._backups, self._note_removal)
@@ -174,10 +181,12 @@ class _HeldFile:
     Attributes:
         is_new: Whether it was empty, and has had no event since.
         is_marked: Whether its ledger has said in it that it is writing.
+        writer: The latest description of that ledger that it holds.
     """
 
     def __init__(self, path: Path) -> None:
         self.name, self.is_marked = path.resolve().name, False
+        self.writer: schema.Writer | None = None
         self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, files.OWNER_ONLY)
         self._identity = os.fstat(self._descriptor)
         try:

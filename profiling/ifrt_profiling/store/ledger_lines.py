@@ -1,20 +1,27 @@
 """A ledger's format: JSON Lines, where every line stands alone and carries the version."""
 
-import json
+import contextlib
 import re
 from collections.abc import Iterable
+from typing import Any
 
-from ifrt_profiling.store import record_json
-from ifrt_profiling.store.file_marks import Stored
+import msgspec
+
+from ifrt_profiling.store import schema
 
 MARK = "ifrt_ledger"
 _LINE_START = f'{{"{MARK}":'
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_PREFIX = f"{_LINE_START}{schema.VERSION},".encode()
+_SHORT_LINE = 8192  # too short to hold more custom options than are allowed
+_TAGGED: Any = schema.Tagged
 
 
-def line_of(event: Stored) -> bytes:
-    fields = {MARK: record_json.VERSION, **record_json.event_to_json(event)}
-    return _ENCODER.encode(fields).encode() + b"\n"
+class _AnyVersion(msgspec.Struct):
+    ifrt_ledger: int
+
+
+def line_of(event: schema.Stored) -> bytes:
+    return _PREFIX + schema.encode(schema.spelled_out(event))[1:] + b"\n"
 
 
 def has_a_line(text: str) -> bool:
@@ -27,17 +34,34 @@ def begins_a_line(text: str) -> bool:
     return _LINE_START.startswith(text.strip()[: len(_LINE_START)])
 
 
-def read_lines(lines: Iterable[str]) -> tuple[list[Stored], int]:
+def read_lines(lines: Iterable[str]) -> tuple[list[schema.Stored], int]:
     """The events, and how many lines were damaged."""
     events, damaged = [], 0
     for line in lines:
         if line := line.strip().lstrip("\ufeff\0"):
             try:
-                fields = json.loads(line)
-                record_json.check_version(fields[MARK])
-                events.append(record_json.event_from_json(fields))
-            except record_json.NewerFormatError:
-                raise
-            except record_json.MALFORMED:
+                events.append(_event(line))
+            except schema.MALFORMED:
+                _check_version(line)
                 damaged += 1
     return events, damaged
+
+
+def _event(line: str) -> schema.Stored:
+    event: schema.Stored
+    try:
+        event = schema.decode(line, schema.Record)
+    except msgspec.ValidationError:
+        event = schema.decode(line, _TAGGED)
+    if event.ifrt_ledger is None:
+        raise ValueError("a line has no version")
+    event.ifrt_ledger = None
+    schema.restore(event, check_options=len(line) > _SHORT_LINE or "\\u" in line)
+    return event
+
+
+def _check_version(line: str) -> None:
+    version = 0
+    with contextlib.suppress(*schema.MALFORMED):
+        version = schema.decode(line, _AnyVersion).ifrt_ledger
+    schema.check_version(version)

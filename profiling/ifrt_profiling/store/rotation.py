@@ -9,13 +9,11 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ifrt_profiling.store import ledger_lines, record_json
-from ifrt_profiling.store.file_marks import FileMark, Gaps, gaps_of
+from ifrt_profiling.store import ledger_lines, schema
+from ifrt_profiling.store.gaps import Gaps, gaps_of
+from ifrt_profiling.store.schema import FileMark
 from ifrt_profiling.text import counted
 from ifrt_py.system.files import OWNER_ONLY
-
-_EVENT = re.compile(rb'\{"%b":\d+,(?:"event":"(\w+)")?' % ledger_lines.MARK.encode())
-_AFTER_OPTIONS = b'},"start_ns":'  # an option may have any field's name
 
 
 def rotate(target: Path, backups: int, note_removal: Callable[[Gaps, Gaps], None]) -> None:
@@ -56,25 +54,24 @@ def _is_own(path: Path, target: Path) -> bool:
     """Whether it was once `target`. A ledger from before there were marks is taken to have been."""
     status = path.lstat()
     if stat.S_ISREG(status.st_mode) and status.st_uid == target.stat().st_uid:
-        with contextlib.suppress(OSError, record_json.NewerFormatError):
-            with path.open(errors="replace") as file:
+        with contextlib.suppress(OSError, schema.NewerFormatError):
+            with path.open(encoding="utf-8", errors="replace") as file:
                 lines, _ = ledger_lines.read_lines([file.readline(2**20)])
             return any(not isinstance(e, FileMark) or e.name == target.name for e in lines)
     return False
 
 
 def _contents(path: Path) -> tuple[Gaps, Gaps]:
-    """It parses only the marks, as parsing every line would hold up the ledger for a second."""
+    """What is lost with the file, and what its marks say was lost before."""
     records, requests, marks = 0, 0, []
-    with path.open("rb") as file:
-        for line in file:
-            if (start := _EVENT.match(line)) is None:
-                continue
-            if start[1] is None:
-                records += 1
-                requests += b'"request_id":' not in line.rpartition(_AFTER_OPTIONS)[2]
-            elif start[1] == b"request":
-                requests += b'"is_revision":' not in line.rpartition(_AFTER_OPTIONS)[2]
-            elif start[1] == b"file":
-                marks.append(line.decode(errors="replace"))
-    return Gaps(records, requests), gaps_of(ledger_lines.read_lines(marks)[0])
+    with path.open(encoding="utf-8", errors="replace") as file:
+        while lines := file.readlines(2**17):
+            for event in ledger_lines.read_lines(lines)[0]:
+                if isinstance(event, schema.Record):
+                    records += 1
+                    requests += event.request_id is None
+                elif isinstance(event, schema.End):
+                    requests += not event.is_revision
+                elif isinstance(event, FileMark):
+                    marks.append(event)
+    return Gaps(records, requests), gaps_of(marks)

@@ -1,43 +1,11 @@
-"""What a ledger says of itself in its files, so that a reader knows what they lack."""
+"""What ledgers' files lack, from the marks that the ledgers left in them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
 
 import attrs
 
-from ifrt_profiling.feed import Event
+from ifrt_profiling.store.schema import FileMark
 from ifrt_profiling.text import counted
-
-
-class FileMark(NamedTuple):
-    """A line that a ledger writes when it begins to write to a file, and when it stops.
-
-    Attributes:
-        writer: A random number that stands for the ledger.
-        number: Its place among that ledger's marks. The last says how the ledger stands.
-        name: The name that the file had then. Rotation knows its own files by it.
-        unwritten: The ledger's `unwritten` so far.
-        removed_records: How many rotation has just deleted. That includes the counts in the marks
-            that it deleted, so the marks that remain add up to all that ever went.
-        removed_requests: The same for requests.
-    """
-
-    writer: int
-    number: int
-    name: str
-    start_ns: int
-    is_closed: bool = False
-    unwritten: int = 0
-    removed_records: int = 0
-    removed_requests: int = 0
-
-    @property
-    def request_id(self) -> None:
-        """Unlike other events, it belongs to no request."""
-
-
-Stored: TypeAlias = Event | FileMark
-"""What a line of a file holds."""
 
 
 @attrs.frozen
@@ -60,8 +28,9 @@ class Gaps:
         return any(attrs.astuple(self))
 
 
-def gaps_of(lines: Iterable[Stored]) -> Gaps:
-    marks = sorted({line for line in lines if isinstance(line, FileMark)})
+def gaps_of(found: Iterable[FileMark]) -> Gaps:
+    distinct = {(mark.writer, mark.number): mark for mark in found}
+    marks = [distinct[place] for place in sorted(distinct)]
     latest = {mark.writer: mark for mark in marks}.values()
     return Gaps(
         removed_records=sum(mark.removed_records for mark in marks),

@@ -1,0 +1,258 @@
+"""The events that ledgers and traces hold, and their form in JSON.
+
+These types are the only description of the format. A field at its default is left out of a file,
+so a new field needs a default that says "not known".
+"""
+
+import json
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from ifrt_profiling import feed
+from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError
+
+VERSION = 3
+
+MALFORMED = (ValueError, RecursionError)
+"""What `decode` raises for text that does not fit the schema."""
+
+Int64: TypeAlias = Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_OptionInt: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+_Values: TypeAlias = Callable[[object], tuple[Any, ...]]
+_Decoded = TypeVar("_Decoded")
+
+
+class NewerFormatError(InvalidArgumentError):
+    """A file comes from a later release."""
+
+
+class _NonFinite(msgspec.Struct):
+    """JSON has no NaN or infinity, so a file spells them out. `restore` makes floats of them."""
+
+    float: Literal["nan", "inf", "-inf"]
+
+
+_Options: TypeAlias = Annotated[
+    dict[
+        Annotated[str, Meta(min_length=1)],
+        str | bool | _OptionInt | float | tuple[_OptionInt, ...] | _NonFinite,
+    ],
+    Meta(max_length=256),
+]
+
+
+class _Event(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """`ifrt_ledger` is the version of the line that the event was read from, if it was."""
+
+    ifrt_ledger: Annotated[int, Meta(ge=1, le=VERSION)] | None = None
+
+
+class Record(_Event):
+    """An `ExecutionRecord`. It is the only kind of event without a tag."""
+
+    id: Int64
+    execution_id: Int64 | None
+    executable: str
+    custom_options: _Options
+    start_ns: Count
+    dispatch_ns: Count
+    queue_ns: Count
+    run_ns: Count
+    launch_id: Int64 = 0
+    estimated: bool = False
+    batch_size: Int64 = 1
+    shared_ns: Count = 0
+    process_index: Count = 0
+    first_run: bool = False
+    request_id: Count | None = None
+    devices: tuple[str, ...] = ()
+    error: str | None = None
+    counters: dict[str, int | float | _NonFinite] = {}
+    device_times: tuple[tuple[str, Count, Count, Count], ...] = ()
+    writer: Count = 0
+    event: None = None
+
+
+class End(_Event, tag_field="event", tag="request"):
+    """A `RequestEnd`."""
+
+    request_id: Count
+    custom_options: _Options
+    start_ns: Count
+    latency_ns: Count
+    outcome: feed.Outcome = "ok"
+    error: str | None = None
+    executable: str = ""
+    executions: Count = 0
+    is_scope: bool = False
+    is_revision: bool = False
+    process_index: Count = 0
+    parent_id: Count | None = None
+    writer: Count = 0
+
+
+class Compile(_Event, tag_field="event", tag="compile"):
+    """A step in making an executable, or a wait for another request's."""
+
+    request_id: Count | None
+    kind: feed.CompileKind
+    executable: str
+    start_ns: Count
+    duration_ns: Count
+    process_index: Count = 0
+    cause: str = ""
+
+
+class FileMark(_Event, tag_field="event", tag="file"):
+    """A line that a ledger writes when it begins to write to a file, and when it stops.
+
+    Attributes:
+        number: Its place among that writer's marks. The last one says how the ledger stands.
+        name: The name that the file had then. Rotation knows its own files by it.
+        unwritten: The ledger's `unwritten` so far.
+        removed_records: How many rotation has just deleted. That includes the counts in the marks
+            that it deleted, so the marks that remain add up to all that ever went.
+        removed_requests: The same for requests.
+    """
+
+    writer: Count
+    number: Count
+    name: str
+    start_ns: Count
+    is_closed: bool = False
+    unwritten: Count = 0
+    removed_records: Count = 0
+    removed_requests: Count = 0
+
+
+class Writer(_Event, tag_field="event", tag="writer"):
+    """Who recorded some events: one ledger, trace or sampler, in one process.
+
+    Attributes:
+        writer: A random number, which its records and requests carry too.
+        host: The machine's name.
+        pid: The process's id.
+        versions: Those of Python, of ifrt-py, and of the libraries that ran the programs.
+        devices: For each device's label, such as `gpu:0`, the identity of the physical device.
+    """
+
+    writer: Count
+    host: str
+    pid: Count
+    versions: dict[str, str] = {}
+    devices: dict[str, str] = {}
+
+
+Tagged: TypeAlias = End | Compile | FileMark | Writer
+Stored: TypeAlias = Record | Tagged
+
+
+def _fields(kind: type[_Event], *left_out: str) -> tuple[str, ...]:
+    return tuple(name for name in kind.__struct_fields__ if name not in (*left_out, "ifrt_ledger"))
+
+
+PLAIN_RECORD_FIELDS = _fields(Record, "counters", "device_times", "writer", "event")
+_record_values: _Values = operator.attrgetter(*PLAIN_RECORD_FIELDS)
+_end_values: _Values = operator.attrgetter(*_fields(End, "writer"))
+_compile_values = operator.attrgetter(*_fields(Compile))
+device_time_values = operator.attrgetter("device", "start_ns", "run_ns", "collective_ns")
+
+
+def stored(event: feed.Event, writer: int) -> Stored:
+    """The stored form of one of the runtime's events."""
+    if isinstance(event, ExecutionRecord):
+        return stored_record(event, writer)
+    if isinstance(event, feed.RequestEnd):
+        end = End(*_end_values(event))
+        end.writer = writer
+        return end
+    return Compile(*_compile_values(event))
+
+
+def stored_record(record: ExecutionRecord, writer: int) -> Record:
+    made = Record(*_record_values(record))
+    made.counters, made.writer = dict(record.counters), writer
+    made.device_times = tuple(map(device_time_values, record.device_times))
+    return made
+
+
+def execution_record(record: Record) -> ExecutionRecord:
+    """The inverse of `stored_record`."""
+    fields: dict[str, Any] = dict(zip(PLAIN_RECORD_FIELDS, _record_values(record), strict=True))
+    fields["custom_options"] = CustomOptions(record.custom_options)
+    fields["counters"] = record.counters
+    fields["device_times"] = tuple(DeviceTime(*each) for each in record.device_times)
+    return ExecutionRecord(**fields)
+
+
+def encode(value: object) -> bytes:
+    """The JSON of events that are `spelled_out`, or of anything that holds them."""
+    try:
+        return msgspec.json.encode(value, enc_hook=_python_number)
+    except UnicodeEncodeError:  # an error's text may have a lone surrogate, which msgspec refuses
+        plain = msgspec.to_builtins(value, enc_hook=_python_number)
+        return json.dumps(plain, separators=(",", ":")).encode()
+
+
+def decode(text: str, kind: type[_Decoded]) -> _Decoded:
+    """The inverse of `encode`. Each event in the result must then go through `restore`."""
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.ValidationError:
+        raise
+    except msgspec.DecodeError:  # it may only be such a surrogate
+        return msgspec.convert(json.loads(text), kind)
+
+
+def check_version(version: int) -> None:
+    """Refuses what a later release wrote."""
+    if version > VERSION:
+        raise NewerFormatError(
+            f"has format version {version} and this release reads up to {VERSION}; upgrade ifrt-py"
+        )
+
+
+def spelled_out(event: _Decoded) -> _Decoded:
+    """`event`, or a copy of it in which JSON can hold every number."""
+    if isinstance(event, Record | End) and float in map(type, event.custom_options.values()):
+        event = msgspec.structs.replace(event, custom_options=_spelled_out(event.custom_options))
+    if isinstance(event, Record) and event.counters:
+        event = msgspec.structs.replace(event, counters=_spelled_out(event.counters))
+    return event
+
+
+def restore(event: Stored, *, check_options: bool) -> None:
+    """Undoes `spelled_out`, in an event that was just decoded.
+
+    The schema cannot limit the options' total size, or refuse a surrogate in them.
+    `check_options` does both, at several times the cost of the decoding.
+    """
+    if isinstance(event, Record | End):
+        if _NonFinite in map(type, event.custom_options.values()):
+            event.custom_options = _restored(event.custom_options)
+        if check_options:
+            CustomOptions(event.custom_options)
+    if isinstance(event, Record) and event.counters:
+        event.counters = _restored(event.counters)
+
+
+def _spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: {"float": str(v)} if isinstance(v, float) and not math.isfinite(v) else v
+        for name, v in values.items()
+    }
+
+
+def _restored(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: float(v.float) if type(v) is _NonFinite else v for name, v in values.items()}
+
+
+def _python_number(value: Any) -> int | float:
+    """A backend may report a NumPy number."""
+    return float(value) if not hasattr(value, "__index__") else int(value)
