@@ -50,7 +50,10 @@ class Codes:
 
 
 class Table:
-    """Columns that grow in chunks, and are then read as attributes."""
+    """Columns that grow in chunks, and are then read as attributes.
+
+    A column from `numbers` that holds one value throughout takes no memory. Never write to one.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._chunks: dict[str, list[Column]] = {name: [] for name in names}
@@ -61,15 +64,38 @@ class Table:
             chunks.append(columns[name])
         self.size += len(next(iter(columns.values())))
 
+    def replace(self, name: str, column: Column) -> None:
+        self._chunks[name] = [column]
+
     def keep(self, rows: Column) -> None:
         for name in self._chunks:
-            self._chunks[name] = [getattr(self, name)[rows]]
+            column = getattr(self, name)
+            self.replace(name, column[: len(rows)] if _is_constant(column) else column[rows])
         self.size = len(rows)
 
     def __getattr__(self, name: str) -> Column:
         if len(chunks := self._chunks[name]) != 1:
-            chunks[:] = [np.concatenate(chunks) if chunks else np.zeros(0, np.int64)]
+            filled = [chunk for chunk in chunks if len(chunk)]
+            if all(map(_is_constant, filled)) and len({chunk[0] for chunk in filled}) == 1:
+                chunks[:] = [np.broadcast_to(filled[0][0], self.size)]
+            else:
+                chunks[:] = [np.concatenate(chunks) if chunks else np.zeros(0, np.int64)]
         return chunks[0]
+
+
+def numbers(values: list[Any], dtype: type) -> Column:
+    """A column for a `Table`, with `NONE` for None."""
+    if values and values[0] == values[-1] and values.count(values[0]) == len(values):
+        value: Column = np.array(NONE if values[0] is None else values[0], dtype)
+        return np.ndarray(len(values), dtype, value, strides=[0])
+    try:
+        return np.array(values, dtype)
+    except TypeError:
+        return np.array([NONE if value is None else value for value in values], dtype)
+
+
+def _is_constant(column: Column) -> bool:
+    return column.strides == (0,)
 
 
 class Options:

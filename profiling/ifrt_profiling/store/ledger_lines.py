@@ -56,7 +56,9 @@ def _event(line: str) -> schema.Stored:
     if event.ifrt_ledger is None:
         raise ValueError("a line has no version")
     event.ifrt_ledger = None
-    schema.restore(event, check_options=len(line) > _SHORT_LINE or "\\u" in line)
+    # This costs more than the decoding, and has nothing to do for a short line of plain values.
+    if len(line) > _SHORT_LINE or '"float"' in line or "\\u" in line:
+        schema.restore(event)
     return event
 
 

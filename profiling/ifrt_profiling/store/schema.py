@@ -4,11 +4,12 @@ These types are the only description of the format. A field at its default is le
 so a new field needs a default that says "not known".
 """
 
+import functools
 import json
 import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast
 
 import msgspec
 from msgspec import Meta
@@ -203,7 +204,8 @@ def encode(value: object) -> bytes:
 def decode(text: str, kind: type[_Decoded]) -> _Decoded:
     """The inverse of `encode`. Each event in the result must then go through `restore`."""
     try:
-        return msgspec.json.decode(text, type=kind)
+        decoded: _Decoded = _decoder(cast(Hashable, kind))(text)
+        return decoded
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:  # it may only be such a surrogate
@@ -220,26 +222,28 @@ def check_version(version: int) -> None:
 
 def spelled_out(event: _Decoded) -> _Decoded:
     """`event`, or a copy of it in which JSON can hold every number."""
-    if isinstance(event, Record | End) and float in map(type, event.custom_options.values()):
+    if isinstance(event, (Record, End)) and float in map(type, event.custom_options.values()):
         event = msgspec.structs.replace(event, custom_options=_spelled_out(event.custom_options))
     if isinstance(event, Record) and event.counters:
         event = msgspec.structs.replace(event, counters=_spelled_out(event.counters))
     return event
 
 
-def restore(event: Stored, *, check_options: bool) -> None:
+def restore(event: Stored) -> None:
     """Undoes `spelled_out`, in an event that was just decoded.
 
-    The schema cannot limit the options' total size, or refuse a surrogate in them.
-    `check_options` does both, at several times the cost of the decoding.
+    It also checks what the schema cannot: that the options are not too large, and are all text.
     """
     if isinstance(event, Record | End):
-        if _NonFinite in map(type, event.custom_options.values()):
-            event.custom_options = _restored(event.custom_options)
-        if check_options:
-            CustomOptions(event.custom_options)
+        event.custom_options = _restored(event.custom_options)
+        CustomOptions(event.custom_options)
     if isinstance(event, Record) and event.counters:
         event.counters = _restored(event.counters)
+
+
+@functools.cache
+def _decoder(kind: Any) -> Callable[[str], Any]:
+    return msgspec.json.Decoder(kind).decode
 
 
 def _spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:

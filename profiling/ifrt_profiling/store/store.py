@@ -10,7 +10,7 @@ import numpy as np
 
 from ifrt_profiling.feed import Event
 from ifrt_profiling.store import schema
-from ifrt_profiling.store.columns import NONE, Codes, Column, Options, Table, firsts
+from ifrt_profiling.store.columns import NONE, Codes, Column, Options, Table, firsts, numbers
 from ifrt_profiling.store.merged_steps import STEPS, TOKENS
 from ifrt_profiling.text import plain_key
 from ifrt_py import PROFILING_KEY, DeviceTime, ExecutionRecord, Op
@@ -193,15 +193,14 @@ class Store:
         columns = {}
         for name in names:
             values = list(map(operator.attrgetter(name), events))
+            if name == "writer" and 0 in values:
+                values = [value or writer for value in values]
             if name == "custom_options":
                 columns[name] = self.options.extend(values)
             elif name in _CODED:
                 columns[name] = self.codes.encode(values)
             else:
-                if name in _OPTIONAL and None in values:
-                    values = [NONE if value is None else value for value in values]
-                columns[name] = np.fromiter(values, bool if name in _FLAGS else np.int64)
-        columns["writer"][columns["writer"] == 0] = writer
+                columns[name] = numbers(values, bool if name in _FLAGS else np.int64)
         return columns
 
     def _events(self, kind: Any, table: Table, names: Sequence[str], rows: Column) -> list[Any]:
@@ -272,12 +271,12 @@ class Store:
         """Two writers that saw one execution watched one device, so they are billed as one."""
         united: dict[int, int] = {}
         for pair in pairs:
-            numbers = {united.get(number, number) for number in pair}
-            *others, chosen = sorted(numbers, key=lambda n: (n in self.writers, n))
+            both = {united.get(number, number) for number in pair}
+            *others, chosen = sorted(both, key=lambda n: (n in self.writers, n))
             for other in others:
                 united = {n: chosen if to == other else to for n, to in united.items()}
                 united[other] = chosen
-                for column in (self.records.writer, self.ends.writer):
-                    column[column == other] = chosen
+                for table in (self.records, self.ends):
+                    table.replace("writer", np.where(table.writer == other, chosen, table.writer))
                 if other in self.writers:
                     self._describe(msgspec.structs.replace(self.writers.pop(other), writer=chosen))

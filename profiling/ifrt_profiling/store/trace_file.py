@@ -86,7 +86,7 @@ def checked(ours: object) -> Contents:
     if any(index >= len(contents.executions) for _, index in contents.requests):
         raise ValueError("a record refers to ops that are not there")
     for event in (*(record for record, _ in contents.requests), *contents.events):
-        schema.restore(event, check_options=True)
+        schema.restore(event)
     return contents
 
 
