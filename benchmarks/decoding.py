@@ -1,4 +1,4 @@
-"""One step of distilgpt2 with a donated cache, beside `jax.jit` with donation."""
+"""One step of SmolLM2-135M with a donated cache, beside `jax.jit` with donation."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,29 +10,30 @@ import numpy as np
 
 import ifrt_py as ifrt
 from benchmarks.harness import Row, interleave, ratio_row, timed
-from examples import distilgpt2
-from examples.distilgpt2 import model
+from examples.chat_server import checkpoint
+from examples.chat_server.model import Llama
 from ifrt_py import serving
 
 CAPACITY, STEPS, ROUNDS = 256, 2, 41
 OPTIONS = ifrt.ExecuteOptions(custom_options={ifrt.PROFILING_KEY: "conversation"})
 
 
-def decode_rows(params: Any, tokens: jax.Array, position: jax.Array, cache: Any) -> Any:
-    """`distilgpt2.decode` for several conversations of one length."""
-    hidden, cache = model.transform(params, tokens[:, None], position, cache)
-    return jnp.argmax(model.logits(params, hidden[:, 0]), -1), position + 1, cache
-
-
 def rows() -> Iterator[Row]:
+    loaded = checkpoint.load()
+    model, decode = loaded.model, functools.partial(decode_rows, loaded.model)
     with ifrt.get_client("cpu") as client:
-        weights = client.put(distilgpt2.load()[0])
-        one = distilgpt2.empty_cache(weights, CAPACITY)
-        eight = jax.tree.map(lambda array: array.repeat(8, 0), one)
-        yield from steps(client, "1 row", distilgpt2.decode, weights, (0, 0, one))
-        yield from steps(
-            client, "8 rows", decode_rows, weights, (np.arange(8, dtype="i4"), 0, eight)
-        )
+        weights = client.put(loaded.weights)
+        for name, count in {"1 row": 1, "8 rows": 8}.items():
+            shape = (model.layers, count, model.groups, CAPACITY, model.head_size)
+            cache = {part: np.zeros(shape, np.float32) for part in model.cache}
+            first = np.arange(count, dtype=np.int32), np.zeros(count, np.int32), cache
+            yield from steps(client, name, decode, weights, first)
+
+
+def decode_rows(model: Llama, weights: Any, tokens: Any, positions: Any, cache: Any) -> Any:
+    """The likeliest next token of each conversation, with the arguments of the next step."""
+    logits, cache = model.step(weights, cache, tokens, positions, CAPACITY)
+    return jnp.argmax(logits, -1), positions + 1, cache
 
 
 def steps(client: ifrt.Client, name: str, decode: Any, weights: Any, first: Any) -> Iterator[Row]:

@@ -18,7 +18,6 @@ from ifrt_onnxruntime.session import Session, Settings
 from ifrt_onnxruntime.tracer import Tracer, profiled
 from ifrt_py import InvalidArgumentError, Program
 from ifrt_py.backend import Executable, Launch
-from ifrt_py.frontends.onnx.graph import Model
 
 MAX_TIMED_SHAPES = 4096
 # Handing a run to another thread and back costs some tens of microseconds, and a cold cache.
@@ -42,19 +41,23 @@ class SessionExecutable(Executable):
         super().__init__(program)
         self._settings, self._tracers = settings, tracers
         self._session, self._plain = session, plain_run.of(session, program)
-        model = Model(program.bytecode, program.external_data)
-        self._types = values.declared_types(program, model)
+        self._types = values.declared_types(program)
         self._input_count = len(program.inputs)
         self._caller = threading.local()
-        self._is_predictable = graph.time_follows_from_shapes(program, model)
-        self._op_that_may_crash = functools.lru_cache(64)(functools.partial(_may_crash, program))
+        # The graph is read only when these are first needed, which keeps the start short.
+        self._is_predictable = functools.cache(lambda: graph.time_follows_from_shapes(program))
+        self._op_that_may_crash = functools.lru_cache(64)(
+            functools.partial(graph.op_that_may_crash, program)
+        )
         self._seconds: dict[tuple[Any, ...], float] = {}
 
     def is_short(self, args: Sequence[Any]) -> bool:
         if len(args) > self._input_count:  # the last has optional inputs, of any size
             return False
         seconds = self._seconds.get(shapes := tuple(map(_shape, args)), math.inf)
-        if seconds < _INSTANT_SECONDS or (seconds < _BRIEF_SECONDS and not _is_in_event_loop()):
+        if (
+            seconds < _INSTANT_SECONDS or (seconds < _BRIEF_SECONDS and not _is_in_event_loop())
+        ) and self._is_predictable():
             self._caller.shapes = shapes  # the runtime calls `run` next, on this thread
             return True
         return False
@@ -69,8 +72,7 @@ class SessionExecutable(Executable):
             outputs = self._plain.run_with_entries(args, *entries(launch))
         else:
             outputs = self._plain.run(args, 0)
-        if self._is_predictable:
-            self._seconds[shapes] = perf_counter() - began
+        self._seconds[shapes] = perf_counter() - began
         return outputs
 
     def serialize(self) -> bytes | None:
@@ -100,11 +102,6 @@ class SessionExecutable(Executable):
                 f"the input {empty[0]} is empty, and ONNX Runtime's {op} can crash on that; "
                 "leave out a call that has nothing to compute"
             )
-
-
-def _may_crash(program: Program, empty_inputs: Sequence[str]) -> str | None:
-    """Reads the graph again, as keeping it for this rare case would keep its constants twice."""
-    return graph.op_that_may_crash(Model(program.bytecode, program.external_data), empty_inputs)
 
 
 def _is_in_event_loop() -> bool:

@@ -41,10 +41,11 @@ _STEADY_ELSEWHERE = """
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
-def time_follows_from_shapes(program: Program, model: Model) -> bool:
+def time_follows_from_shapes(program: Program) -> bool:
     """Whether two runs on inputs of the same shapes take about as long, whatever the values."""
     if any(spec.dtype.kind in "OT" for spec in program.inputs):
         return False  # a shape does not say how long the strings, sequences and maps are
+    model = Model(program.bytecode, program.external_data)
     steady = {f"com.microsoft.{op}" for op in _STEADY_ELSEWHERE.split()} | model.functions.keys()
     return _is_steady(model.graph, {spec.path for spec in program.inputs}, steady) and all(
         _is_steady(function, set(function.inputs), steady) for function in model.functions.values()
@@ -69,8 +70,9 @@ def _is_steady(graph: Graph, varying: set[str], steady_ops: set[str]) -> bool:
     return True
 
 
-def op_that_may_crash(model: Model, empty_inputs: Iterable[str]) -> str | None:
+def op_that_may_crash(program: Program, empty_inputs: Iterable[str]) -> str | None:
     """An op that cannot take an empty tensor, and may get one from those inputs."""
+    model = Model(program.bytecode, program.external_data)
     for function in model.functions.values():
         if found := next(_crashing_ops(function.nodes), None):
             return found

@@ -15,8 +15,8 @@ from ifrt_onnxruntime.c_api import api, call_with_out_param
 from ifrt_onnxruntime.session import Session, Settings
 from ifrt_py import ArraySpec, InvalidArgumentError, Program
 from ifrt_py.core import arguments
-from ifrt_py.frontends.onnx.graph import Model
 from ifrt_py.frontends.onnx.schema import dtype_of, protos, text
+from ifrt_py.frontends.onnx.weights import parse_without_weights
 
 # `enum ONNXTensorElementDataType`, from 1. Its last few are not in the order of onnx.proto, so a
 # number of the one must become a dtype before it is compared with a number of the other.
@@ -43,10 +43,12 @@ def is_plain(spec: ArraySpec) -> bool:
     return spec.dtype.kind not in "OT" and spec.dtype.name not in _BITS
 
 
-def declared_types(program: Program, model: Model) -> dict[str, Any]:
+def declared_types(program: Program) -> dict[str, Any]:
     """The `TypeProto` of each input that is a sequence, a map or optional."""
-    wanted = {spec.path for spec in program.inputs if spec.dtype.kind == "O"}
-    types = {text(value.name): value.type for value in model.proto.graph.input}
+    if not (wanted := {spec.path for spec in program.inputs if spec.dtype.kind == "O"}):
+        return {}
+    inputs = parse_without_weights(program.bytecode).graph.input
+    types = {text(value.name): value.type for value in inputs}
     return {name: copy.deepcopy(types[name]) for name in wanted}  # a part would keep the model
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import ifrt_py as ifrt
 from examples import minilm
-from examples.distilgpt2 import model as gpt
+from examples.chat_server.model import Llama
 from ifrt_py.testing import op_cases
 from ifrt_py.testing.runtime import programs
 from ifrt_xla import jaxlib_api
@@ -109,51 +109,47 @@ def embedding(*shape):
     return ifrt.Program.from_jax(minilm.embed, minilm.random_weights(), tokens)
 
 
-def generation(step):
-    def pair(*shape):
-        return {
-            "weight": jax.ShapeDtypeStruct(shape, "f4"),
-            "bias": jax.ShapeDtypeStruct(shape[-1:], "f4"),
-        }
+def generation(kind):
+    """The chat model at the sizes of SmolLM2-135M."""
 
-    sizes = {
-        "query_key_value": (768, 2304),
-        "projection": (768, 768),
-        "up": (768, 3072),
-        "down": (3072, 768),
-    }
-    layer = {name: pair(*size) for name, size in sizes.items()}
-    layer |= dict.fromkeys(("attention_norm", "feed_forward_norm"), pair(768))
-    params = {"token": pair(50257, 768)["weight"], "position": pair(1024, 768)["weight"]}
-    params |= {"layers": [layer] * 6, "final_norm": pair(768)}
-    if step == "prefill":
-        return ifrt.Program.from_jax(
-            functools.partial(gpt.prefill, capacity=256), params, np.ones(16, np.int32), np.int32(1)
-        )
-    cache = jax.eval_shape(lambda: gpt.empty_cache(params, 256))
-    return ifrt.Program.from_jax(
-        gpt.decode, params, np.int32(1), np.int32(1), cache, donate_argnums=3
-    )
+    def floats(*shape):
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    model = Llama(30, 9, 3, tuple(np.geomspace(1, 1e-5, 32).tolist()), 1e-5)
+    shapes = {"attention_norm": [576], "query_key_value": [960, 576], "output": [576, 576]}
+    shapes |= {"feed_forward_norm": [576], "gate": [1536, 576], "up": [1536, 576]}
+    layers = {name: floats(30, *shape) for name, shape in (shapes | {"down": [576, 1536]}).items()}
+    weights = {"embeddings": floats(49152, 576), "final_norm": floats(576), "layers": layers}
+    cache = dict.fromkeys(model.cache, floats(30, 1, 3, 256, 64))
+    one, sixteen = np.ones(1, np.int32), np.ones(16, np.int32)
+    function, rest = {
+        "prefill": (model.prefill, (sixteen, np.int32(0), np.int32(1))),
+        "step": (model.step, (one, one)),
+    }[kind]
+    function = functools.partial(function, length=256)
+    return ifrt.Program.from_jax(function, weights, cache, *rest, donate_argnums=1)
 
 
+MINILM_SCOPES = {f"layer{n}" for n in range(6)}
+CHAT_SCOPES = {"attention", "feed_forward", "logits"}
 MODELS = {
-    "MiniLM 1x16": lambda: embedding(1, 16),
-    "MiniLM 8x128": lambda: embedding(8, 128),
-    "distilgpt2 prefill": lambda: generation("prefill"),
-    "distilgpt2 decode": lambda: generation("decode"),
+    "MiniLM 1x16": (lambda: embedding(1, 16), MINILM_SCOPES),
+    "MiniLM 8x128": (lambda: embedding(8, 128), MINILM_SCOPES),
+    "chat prefill": (lambda: generation("prefill"), CHAT_SCOPES),
+    "chat step": (lambda: generation("step"), CHAT_SCOPES),
 }
 
 
 @pytest.mark.parametrize("products", ["triton", "cublas"])
 @pytest.mark.parametrize("name", MODELS)
 def test_each_launch_of_a_model_gets_its_own_layer_and_line(name, products, tmp_path):
-    text, launches = launches_of(
-        MODELS[name](), tmp_path, xla_gpu_enable_triton_gemm=products == "triton"
-    )
+    make, scopes = MODELS[name]
+    text, launches = launches_of(make(), tmp_path, xla_gpu_enable_triton_gemm=products == "triton")
     found, right = attributed(text, launches)
     assert found == right
-    assert len({kernel for _, kernel in launches}) < len(launches) / 2
-    assert {f"layer{n}" for n in range(6)} <= {source.name.split("/")[0] for source in found}
+    if scopes is MINILM_SCOPES:  # its layers share kernels, where the chat model's are one loop
+        assert len({kernel for _, kernel in launches}) < len(launches) / 2
+    assert scopes <= {part for source in found for part in source.name.split("/")}
     assert all(
         Path(source.location).parts[-1].startswith("model.py:")
         for source in found

@@ -108,13 +108,12 @@ class Model:
     """Raises `ValueError` if it is damaged.
 
     Attributes:
-        proto: The `protos().ModelProto`, without large weights.
         opset: The version of ONNX's own ops.
         functions: Those that it defines, by the `kind` of the nodes that call them.
     """
 
     def __init__(self, data: bytes, files: Mapping[str, bytes]) -> None:
-        self.proto = proto = model.outline(data)
+        proto = model.outline(data)
         files = {**files, OWN_FILE: data}
         self.graph = Graph(proto.graph, files)
         own = [each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")]
