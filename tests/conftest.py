@@ -12,6 +12,7 @@ import pytest
 
 import ifrt_py as ifrt
 from fork_server import ForkServer
+from ifrt_py.backend.registry import backends
 
 ROOT = Path(__file__).parent.parent
 
@@ -32,7 +33,7 @@ def client():
 @pytest.fixture
 def own_registry():
     """Forgets the backends that a test registers."""
-    with mock.patch.dict(ifrt.registry.backends._registered):
+    with mock.patch.dict(backends._registered):
         yield
 
 

@@ -14,8 +14,7 @@ from ifrt_cli import last_calls
 from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
 from ifrt_profiling.store.ledger_file import LedgerFile
-from ifrt_py import Client
-from ifrt_py.runtime.client import ON_NEW_CLIENT
+from ifrt_py import Client, extend
 from ifrt_py.system import threads
 from ifrt_py.system.once import once
 
@@ -38,10 +37,13 @@ class Run(Protocol):
     def say_how_to_report(self) -> None: ...
 
 
+_started: list[object] = []
+
+
 def start(run: Run) -> None:
     """Gives each client a ledger, and has the default one take all that JAX executes."""
-    if not any(isinstance(hook, _Recording) for hook in ON_NEW_CLIENT):
-        ON_NEW_CLIENT.append(_Recording(run))
+    if not _started:
+        _started.append(extend.watch_clients(_Recording(run)))
     if "jax" in sys.modules:
         _instrument()
 
@@ -61,7 +63,9 @@ class _Recording:
         last_calls.before_ending(self._end)
         last_calls.before_becoming_another_program(lambda: self._each(LedgerWriter.prepare_to_end))
 
-    def __call__(self, client: Client) -> None:
+    def __call__(self, runtime: extend.ClientState) -> None:
+        client = Client.__new__(Client)
+        client.runtime = runtime
         path, process = Path(self._run.ledger), os.getpid()
         numbers = itertools.chain([process], (f"{process}-{n}" for n in itertools.count(2)))
         spares = (path.with_stem(f"{path.stem}.{number}") for number in numbers)

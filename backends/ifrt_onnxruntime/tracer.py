@@ -14,7 +14,7 @@ import attrs
 
 from ifrt_onnxruntime.c_api import api
 from ifrt_onnxruntime.run_options import RunOptions
-from ifrt_py import Op
+from ifrt_py import Op, backend
 from ifrt_py.backend import Launch
 
 MAX_PROFILE_BYTES = 2**29  # about a million ops
@@ -29,8 +29,8 @@ class Profile(NamedTuple):
     start_ns: int
 
 
-class Tracer:
-    """A `backend.Tracer`. It is in `running` until it stops."""
+class Tracer(backend.Tracer):
+    """It is in `running` until it stops."""
 
     def __init__(self, running: list["Tracer"], device: str) -> None:
         self.dropped = 0

@@ -26,7 +26,7 @@ _UNUSED_FIELD = 2047  # whose tag is as long as theirs
 
 
 @attrs.frozen
-class Code:
+class Compiled:
     """A `LoadedExecutable` of jaxlib's, and what we added to its program."""
 
     loaded: Any
@@ -82,7 +82,7 @@ class Compiler:
         """Made once, so that the copy with probes has the settings that JAX had for the first."""
         return jaxlib_api.compile_options(self.backend.client, self.devices, self.overrides)
 
-    def compile(self, *, probed: bool) -> Code:
+    def compile(self, *, probed: bool) -> Compiled:
         program, module = self.program, self.program.module()
         callbacks = [] if program.lowered is None else jaxlib_api.host_callbacks(program.lowered)
         call_back = functools.partial(
@@ -113,17 +113,17 @@ class Compiler:
                 )
         except (RuntimeError, TypeError, ValueError) as error:
             raise _explained(program, str(error)) from error
-        return Code(loaded, late if partitioned else probed, takes_run_id)
+        return Compiled(loaded, late if partitioned else probed, takes_run_id)
 
     def full_paths(self) -> Mapping[str, str]:
         """The program's source files, by the short names that its code has for them."""
         return source_paths.shorten(self.program.module())
 
-    def serialize(self, code: Code) -> bytes:
+    def serialize(self, code: Compiled) -> bytes:
         """One byte for whether it has probes, then XLA's own form."""
         if code.serialized and _names_folders(code):  # as the code in older files does
             code = self.compile(probed=code.probed)
-        # Code that was itself deserialized would be written again without its kernels.
+        # Compiled that was itself deserialized would be written again without its kernels.
         data = code.serialized or bytes([code.probed]) + bytes(code.loaded.serialize())
         # Elsewhere the form may have checksums.
         return self._without_folders(data) if self.backend.client.platform == "cpu" else data
@@ -145,14 +145,14 @@ class Compiler:
                 data = data.replace(old, new)
         return data
 
-    def deserialize(self, serialized: bytes) -> Code:
+    def deserialize(self, serialized: bytes) -> Compiled:
         """Loads what `serialize` wrote."""
         if self.program.host_callbacks:
             _refuse_calls_to_the_host(self.program, self.program.module())
         _prepare_libraries(self.program)
         client, options = self.backend.client, self._options
         loaded = jaxlib_api.deserialize(client, serialized[1:], self.devices, options)
-        return Code(loaded, probed=bool(serialized[0]), serialized=serialized)
+        return Compiled(loaded, probed=bool(serialized[0]), serialized=serialized)
 
 
 def own_options(program: Program) -> dict[str, Any]:
@@ -160,7 +160,7 @@ def own_options(program: Program) -> dict[str, Any]:
     return program.payload.compiler_options()
 
 
-def _names_folders(code: Code) -> bool:
+def _names_folders(code: Compiled) -> bool:
     table = jaxlib_api.optimized_hlo(code.loaded).partition("\nFileNames\n")[2].partition("\n\n")[0]
     return any(map(source_paths.is_absolute, re.findall(r'^\d+ "(.*)"$', table, re.MULTILINE)))
 

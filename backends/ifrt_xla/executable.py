@@ -1,7 +1,5 @@
 """A program that XLA has compiled."""
 
-import functools
-import logging
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -13,78 +11,64 @@ import numpy as np
 from ifrt_py import Array, ArraySpec
 from ifrt_py.backend import Executable, Launch, Shortcut
 from ifrt_xla import callbacks, jaxlib_api, native, order, run_id, shardings, shortcut
-from ifrt_xla.compiler import Code, Compiler
+from ifrt_xla.code import XlaCode
+from ifrt_xla.compiler import Compiled, Compiler
 from ifrt_xla.placement import Placement, note_checksum
-from ifrt_xla.timing import timer
-from ifrt_xla.tracing import hlo_text, tracer
 
 
 class XlaExecutable(Executable):
-    """Calls jaxlib's own `LoadedExecutable`, with a run id that is ours."""
+    """Checks and places a program's arguments as JAX would, and launches its `XlaCode`."""
 
     asynchronous = True
-    module_prefix = tracer.MODULE_PREFIX
 
-    def __init__(self, compiler: Compiler, code: Code) -> None:
-        program = compiler.program
-        if unstated := jaxlib_api.aliased_inputs(code.loaded) - set(program.donated_inputs):
+    def __init__(self, compiler: Compiler, compiled: Compiled) -> None:
+        program, backend = compiler.program, compiler.backend
+        if unstated := jaxlib_api.aliased_inputs(compiled.loaded) - set(program.donated_inputs):
             donated = tuple(sorted({*program.donated_inputs, *unstated}))
             program = program.with_signature(donated_inputs=donated)
         super().__init__(program)
-        self.devices, self.local_devices = tuple(compiler.devices), code.loaded.local_devices()
-        self.code = self._observed_code = code
-        # A list, so that shortcuts that exist already see it filled.
-        self._probed_code = [code.loaded if code.probed else None]
-        self._add_probes = (
-            compiler if compiler.backend.has_probes and compiler.defers_probes else None
+        self.devices, self._compiler, self._compiled = tuple(compiler.devices), compiler, compiled
+        self.code = XlaCode(
+            compiled.loaded,
+            backend.timer,
+            needs_probes=backend.has_probes,
+            has_probes=compiled.probed,
+            has_effects=compiler.has_effects,
+            spans_processes=compiler.spans_processes,
+            full_paths=compiler.full_paths,
         )
+        self._lacks_probes = backend.has_probes and compiler.defers_probes
         self._adding_probes = threading.Lock()
-        self._has_effects, self._spans_processes = compiler.has_effects, compiler.spans_processes
-        several = len(self.devices) > 1
         # Other processes would take the zeros for real values, so across them an error stays one.
-        self._defers_errors = code.takes_run_id and several and not self._spans_processes
-        self._ordinals = timer.ordinals(self.local_devices)
-        self._timer, self._needs_probes = compiler.backend.timer, compiler.backend.has_probes
-        self._compiler = compiler
-        self.module = self._module_of(code)
+        is_local = len(self.devices) > 1 and not compiler.spans_processes
+        self._defers_errors = compiled.takes_run_id and is_local
 
-        self.inputs, self._outputs = _placements(compiler, code)
-        self._run_id_input = self.inputs.pop() if code.takes_run_id else None
+        self.inputs, self._outputs = _placements(compiler, compiled)
+        self._run_id_input = self.inputs.pop() if compiled.takes_run_id else None
         self._handlers = [jaxlib_api.result_handler(o.aval, o.sharding) for o in self._outputs]
         self._keys = {i: spec.key_impl for i, spec in enumerate(program.outputs) if spec.key_impl}
 
     def run(self, args: Sequence[Any], launch: Launch) -> list[Any]:
-        if not self._spans_processes or (check := order.CHECKS[-1]) is None:
+        if not self.code.spans_processes or (check := order.CHECKS[-1]) is None:
             return self._launch(args, launch)
         with check.around(self.program, self.devices, args, launch):
             return self._launch(args, launch)
 
     def note_bound(self, arrays: Sequence[Any]) -> None:
-        if self._spans_processes and order.CHECKS[-1] is not None:
+        if self.code.spans_processes and order.CHECKS[-1] is not None:
             for array in arrays:
                 note_checksum(array)
 
     def _launch(self, args: Sequence[Any], launch: Launch) -> list[Any]:
-        number = run_id.of_shared_launch() if self._spans_processes else run_id.of_launch(launch.id)
-        if launch.option("log_launches"):
-            logging.getLogger("ifrt_xla").warning("run id %d: %r", number, launch)
-        code = self._observed_code if launch.observed else self.code
-        if self._has_effects:
+        number = self.code.run_id_of(launch)
+        if self.code.has_effects:
             args = self._publish_options(args, launch, number)
-
-        stream = launch.options.execution_stream_id
-        with tracer.announced(self, launch, number):
-            outputs, token = timer.timed_launch(
-                self._timer if code.probed or not self._needs_probes else None,
-                launch,
-                self.local_devices,
-                number,
-                lambda: jaxlib_api.execute(code.loaded, args, self._handlers, number, stream),
-                has_kernels=self._has_effects,
-            )
-        launch.completion = token
+        outputs: list[Any] = self.code.start(launch, args, number).consume_with_handlers(
+            self._handlers
+        )
         if self._defers_errors:  # here, so that nobody gets outputs that were made from zeros
-            token.block_until_ready()
+            assert launch.completion is not None
+            launch.completion.block_until_ready()
             callbacks.raise_deferred(number)
 
         for index, impl in self._keys.items():
@@ -93,15 +77,14 @@ class XlaExecutable(Executable):
 
     def run_untracked(self, args: Sequence[Any]) -> None:
         """Runs a program without effects to its end, unseen by the runtime."""
-        number = run_id.of_untracked_launch()
-        _, token = jaxlib_api.execute(self.code.loaded, args, self._handlers, number, 0)
-        token.block_until_ready()
+        results = jaxlib_api.execute(self.code.loaded, args, run_id.of_untracked_launch(), 0)
+        results.consume_token().block_until_ready()
 
     def obstacle_to_trial(self) -> str | None:
         """Why it must not be run on made-up inputs, if it must not."""
-        if self._has_effects:
+        if self.code.has_effects:
             return "timing it would run its callbacks or kernels"
-        if self._spans_processes:
+        if self.code.spans_processes:
             return "its processes might not choose alike"
         loops = re.findall(r" while\(%.*", jaxlib_api.optimized_hlo(self.code.loaded))
         if not all("known_trip_count" in loop for loop in loops):
@@ -128,31 +111,19 @@ class XlaExecutable(Executable):
 
     def expect_observers(self) -> None:
         with self._adding_probes:  # a second caller must not go on before the code is there
-            compiler, self._add_probes = self._add_probes, None
-            if compiler is not None and (code := compiler.compile(probed=True)).probed:
-                self._observed_code = code
-                self._probed_code[0] = code.loaded
-                self.module = self._module_of(code)
-        if self._timer is not None:
-            self._timer.prepare(self.local_devices)
+            lacked_probes, self._lacks_probes = self._lacks_probes, False
+            if lacked_probes and (compiled := self._compiler.compile(probed=True)).probed:
+                self.code.use_when_observed(compiled.loaded)
+        self.code.prepare_timer()
 
     def accepts(self, index: int, value: object) -> bool:
         return self.inputs[index].holds(value)
 
     def shortcut(self, bound: Sequence[Array]) -> Shortcut | None:
-        if native.extension() is None or self._has_effects or self._keys or self._spans_processes:
+        if native.extension() is None or self._keys:
             return None
-        return shortcut.of(
-            self.program,
-            bound,
-            self.inputs,
-            handlers=self._handlers,
-            ordinals=self._ordinals,
-            code=self.code.loaded,
-            probed_code=self._probed_code,
-            general_run=self.run,
-            times_in_python=not self._needs_probes,
-        )
+        inputs = shortcut.inputs_of(self.program, self.inputs, skipped=len(bound))
+        return self.code.shortcut(self._handlers, self.run, bound, inputs)
 
     def input_placement(self, index: int) -> Any:
         return self.inputs[index].sharding
@@ -162,21 +133,17 @@ class XlaExecutable(Executable):
 
     def cost_analysis(self) -> Mapping[str, float]:
         # XLA counts each call that it knows nothing about as -1.
-        costs, unknown = self.code.loaded.cost_analysis(), self.code.probe_count
+        costs, unknown = self.code.loaded.cost_analysis(), self._compiled.probe_count
         totals = {
             name: max(costs.get(name, 0) + unknown, 0.0) for name in ("flops", "bytes accessed")
         }
         return {**totals, "transcendentals": max(costs.get("transcendentals", 0.0), 0.0)}
 
     def memory_stats(self) -> Mapping[str, int]:
-        return jaxlib_api.memory_stats(self.code.loaded)
+        return self.code.memory_stats()
 
     def serialize(self) -> bytes:
-        return self._compiler.serialize(self.code)
-
-    def _module_of(self, code: Code) -> hlo_text.Module:
-        text = functools.partial(jaxlib_api.optimized_hlo, code.loaded)
-        return hlo_text.Module(text, self._compiler.full_paths)
+        return self._compiler.serialize(self._compiled)
 
     def _publish_options(self, args: Sequence[Any], launch: Launch, number: int) -> Sequence[Any]:
         """Lets callbacks find the options, and keeps their code alive meanwhile."""
@@ -187,15 +154,15 @@ class XlaExecutable(Executable):
         return [*args, self._run_id_input.put(np.asarray(number, np.int32))]
 
 
-def _placements(compiler: Compiler, code: Code) -> tuple[list[Placement], list[Placement]]:
+def _placements(compiler: Compiler, compiled: Compiled) -> tuple[list[Placement], list[Placement]]:
     """Where the code takes its inputs, with the run id last if it has one, and gives outputs."""
     backend, program, devices = compiler.backend, compiler.program, compiler.devices
-    inputs = [*program.inputs, *[ArraySpec((), np.dtype("int32"))] * code.takes_run_id]
+    inputs = [*program.inputs, *[ArraySpec((), np.dtype("int32"))] * compiled.takes_run_id]
     if len(devices) == 1:
         only = backend.as_sharding(devices[0])
         takes, gives = [only] * len(inputs), [only] * len(program.outputs)
     else:
-        takes, gives = shardings.of_executable(code.loaded, program, devices, len(inputs))
+        takes, gives = shardings.of_executable(compiled.loaded, program, devices, len(inputs))
 
     def placed(specs: Sequence[ArraySpec], where: list[Any], marks: str) -> list[Placement]:
         for index, kind in shardings.memory_kinds(program, marks).items():

@@ -7,9 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from ifrt_py import Client, FailedPreconditionError, InvalidArgumentError, default_client
-from ifrt_py.runtime import adoption
-from ifrt_xla.backend import XlaBackend
+from ifrt_py import Client, FailedPreconditionError, InvalidArgumentError, default_client, extend
 from ifrt_xla.jit import dispatch, jax_internals
 from ifrt_xla.jit.dispatch import Dispatch, Target
 
@@ -29,8 +27,7 @@ def instrument(client: Client | None = None) -> "Instrumentation":
     """
     if client is not None or os.environ.get("IFRT_BACKEND"):
         chosen = client or default_client()
-        backend = adoption.backend_of(chosen) if isinstance(chosen, Client) else None
-        if getattr(type(backend), "adopt", None) is not XlaBackend.adopt:
+        if not isinstance(chosen, Client) or not dispatch.runs_jaxs_code(chosen.runtime.backend):
             raise InvalidArgumentError(
                 f"instrument needs a client of JAX's own devices, got {chosen!r}; "
                 "for another backend, use ifrt.jit(fn, client=client)"
@@ -101,7 +98,7 @@ class Instrumentation:
         return f"<Instrumentation{'' if _active and self in _active.users else ' (closed)'}>"
 
 
-class _Jitted(adoption.Function):
+class _Jitted(extend.JittedFunction):
     """What `jax.jit` gives meanwhile. It prints as JAX's own object, and passes for one."""
 
     __slots__ = ()
@@ -121,7 +118,7 @@ class _Patches:
         self.target, self.users = target, set[Instrumentation]()
         self._by_function: dict[int, list[tuple[Any, Dispatch]]] = {}
         self._by_compiled = weakref.WeakKeyDictionary[Any, Dispatch]()
-        self._made = weakref.WeakSet[adoption.Function]()
+        self._made = weakref.WeakSet[extend.JittedFunction]()
         ours = jax_internals.Diversions(
             jitted=self._call_of,
             new_function=self._new_function,

@@ -291,11 +291,10 @@ def _takes_skip_checks() -> bool:
 # Executing
 
 
-def execute(
-    loaded: Any, args: Sequence[Any], handlers: Sequence[Any], run_id: int | None, stream: int
-) -> tuple[list[Any], Any]:
-    """Launches, and gives the outputs and a token for the end. `run_id` reaches traces and kernels.
+def execute(loaded: Any, args: Sequence[Any], run_id: int | None, stream: int) -> Any:
+    """Launches, and gives the results, which have the outputs and a token for the end.
 
+    `run_id` reaches traces and kernels.
     When jaxlib lets Python set IFRT's own `custom_options`, this is the place to pass ours on.
     """
     # jax.jit does this on each call; without it, finished calls' references pile up.
@@ -304,11 +303,10 @@ def execute(
         previous = _jax.get_execution_stream_id()
         _jax.set_execution_stream_id(stream)
     try:
-        results = loaded.execute_sharded(args, True, run_id)
+        return loaded.execute_sharded(args, True, run_id)
     finally:
         if stream:
             _jax.set_execution_stream_id(previous)
-    return results.consume_with_handlers(handlers), results.consume_token()
 
 
 def for_native_code() -> dict[str, Any]:

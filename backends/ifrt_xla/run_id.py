@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir as jax_mlir
 
-from ifrt_py.runtime import adoption
+from ifrt_py import extend
 from ifrt_py.system.once import once
 from ifrt_xla import mlir, probes
 
@@ -29,7 +29,7 @@ def of_launch(launch_id: int) -> int:
 
 def may_be_ours(number: int) -> bool:
     """Whether one of our latest launches had it. JAX's own are spread over all 32 bits."""
-    return (of_launch(adoption.next_id()) - number) % (2**31 - 1) < 2**18 and number > 0
+    return (of_launch(extend.next_id()) - number) % (2**31 - 1) < 2**18 and number > 0
 
 
 def of_shared_launch() -> int:

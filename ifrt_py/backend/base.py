@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar
@@ -17,7 +18,7 @@ from ifrt_py.backend.packing import Packing
 from ifrt_py.backend.tracer import ReportedOps, Tracer
 from ifrt_py.core.array import Array, HostArray
 from ifrt_py.core.compile_options import CompileOptions, Setting
-from ifrt_py.core.device import Device, SimpleDevice
+from ifrt_py.core.device import Device, SimpleDevice, device_label
 from ifrt_py.core.errors import (
     Error,
     ExecutionError,
@@ -80,6 +81,20 @@ class Backend(abc.ABC):
     def process_index(self) -> int:
         """This process's number, in a job of several."""
         return 0
+
+    def device_identity(self, device: Device) -> str:
+        """Names the hardware behind `device`, alike in all processes of this host that share it.
+
+        By default a device is taken to be the host's processor if its kind is "host" or "cpu".
+        """
+        is_processor = device.device_kind in ("host", "cpu")
+        return "cpu" if is_processor else f"{device.device_kind} {device_label(device)}"
+
+    @functools.cached_property
+    def turns(self) -> contextlib.AbstractContextManager[Any]:
+        """Held by each synchronous `run`, for `max_concurrent_runs`."""
+        limit = self.max_concurrent_runs
+        return threading.Semaphore(limit) if limit else contextlib.nullcontext()
 
     def choose_devices(self, program: Program) -> Sequence[Device]:
         """The devices for a program whose compile options name none."""
@@ -176,6 +191,17 @@ class Backend(abc.ABC):
     def start_trace(self) -> Tracer:
         """Starts to gather ops. By default, those that `run` reports through `Launch.op`."""
         return ReportedOps(running_tracers(self))
+
+    def obstacle_to_sampling(self) -> str | None:
+        """Why a trace must not be stopped while other threads launch, if it must not."""
+        return None
+
+    def adopt(self, jitted: Any, client: Any) -> Callable[..., Any] | None:
+        """For `ifrt.jit`: a function that runs the code that JAX itself compiles for `jitted`.
+
+        With None, each of its traces becomes a `Program` for `compile`.
+        """
+        return None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"

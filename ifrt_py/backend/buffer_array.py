@@ -93,9 +93,10 @@ class BufferArray:
 
     def __repr__(self) -> str:
         state = " (deleted)" if self.is_deleted() else ""
-        return f"<Array {type_text(self._known_shape(), self.dtype)} on {self.device!r}{state}>"
+        return f"<Array {type_text(self.known_shape(), self.dtype)} on {self.device!r}{state}>"
 
-    def _known_shape(self) -> Sequence[Any]:
+    def known_shape(self) -> Sequence[Any]:
+        """The shape as far as it is known now, with no wait."""
         return self.shape
 
 
@@ -117,5 +118,8 @@ class OpenArray(BufferArray):
             self._shape = tuple(self.backend.buffer_type(self.live_contents().get())[0])
         return self._shape
 
-    def _known_shape(self) -> Sequence[Any]:
+    def known_shape(self) -> Sequence[Any]:
+        is_computed = (contents := self.contents) is not None and contents.buffer is not None
+        if self._shape is None and contents is not None and is_computed:
+            self._shape = tuple(self.backend.buffer_type(contents.buffer)[0])
         return self._declared if self._shape is None else self._shape

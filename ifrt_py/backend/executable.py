@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from ifrt_py.backend.launch import Launch
 from ifrt_py.core import dimensions
@@ -12,9 +12,22 @@ from ifrt_py.core.device import Device
 from ifrt_py.core.errors import UnimplementedError
 from ifrt_py.core.program import Program
 
-Admit: TypeAlias = Callable[[tuple[Any, ...], Launch], Any]
-Run: TypeAlias = Callable[[Any, Launch], list[Array]]
-Shortcut: TypeAlias = tuple[Admit, Run] | Callable[[Sequence[Any], Launch], list[Array] | None]
+
+class Shortcut(NamedTuple):
+    """A faster way to call an executable without effects, in two steps.
+
+    Attributes:
+        admit: Gets a tuple of the unchecked arguments after the bound ones, and the launch. It
+            launches nothing. It gives what `run` needs, or None to leave the call to the runtime.
+        run: Gets that and the launch, and is then as `launch`. If it returns with no `completion`
+            and has not called `finish_later`, the execution has succeeded.
+        reads_options: Whether `run` asks `Launch.option`. If not, the shortcut is taken only while
+            the backend's options have their defaults.
+    """
+
+    admit: Callable[[tuple[Any, ...], Launch], Any]
+    run: Callable[[Any, Launch], list[Array]]
+    reads_options: bool = False
 
 
 class Executable(abc.ABC):
@@ -103,16 +116,9 @@ class Executable(abc.ABC):
         return False
 
     def shortcut(self, bound: Sequence[Array]) -> Shortcut | None:
-        """A faster way to call an asynchronous executable without effects: `(admit, run)`.
+        """A faster way to call it after these bound arguments, if it has one.
 
-        `admit(args, launch)` gets a tuple of the unchecked arguments after `bound`.
-        It launches nothing. It gives what `run` needs, or None to leave the call to the runtime.
-        `run(admitted, launch)` is then as `Executable.run`, except that it may set no
-        `completion` if the execution has already succeeded. Whatever it raises fails the
-        execution. One function may do both steps: until it sets `launch.completion`, it leaves
-        the call to the runtime by returning None or by raising.
-
-        It is used only with default options, and where the runtime's extension is built.
+        It is used only with default typed options, and where the runtime's extension is built.
         """
         return None
 

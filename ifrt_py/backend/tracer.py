@@ -1,30 +1,60 @@
 """How a backend tells which ops each execution ran."""
 
+import abc
 import collections
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any
 
 from ifrt_py.core.op import Op
 
 MAX_OPS = 2_000_000
 
 
-class Tracer(Protocol):
-    """A running trace, from `Backend.start_trace`.
+class Tracer(abc.ABC):
+    """A running trace, from `Backend.start_trace`. Only `stop` is required.
 
-    If its profiler can fail in silence, it also has `should_have_ops(launch_id)`.
+    Attributes:
+        dropped: How many ops did not fit.
+        foreign_ops: Once its ops have been read, how many more belonged to no execution of ours.
     """
 
-    @property
-    def dropped(self) -> int:
-        """How many ops did not fit."""
+    dropped: int = 0
+    foreign_ops: int = 0
 
+    @abc.abstractmethod
     def stop(self) -> Mapping[int, Sequence[Op]]:
         """Ends the trace, and gives each execution's ops by its `Launch.id`."""
 
+    @property
+    def buffer_bytes(self) -> int:
+        """The memory that the traced programs may take. A sampler does not blame the trace."""
+        return 0
 
-class ReportedOps:
+    def should_have_ops(self, launch_id: int) -> bool:
+        """Whether a blank profile of this execution shows that the profiler failed in silence."""
+        return False
+
+
+def with_defaults(tracer: Any) -> Tracer:
+    """`tracer` as a `Tracer`. A backend may give any object that has some of the members."""
+    return tracer if isinstance(tracer, Tracer) else _WithDefaults(tracer)
+
+
+class _WithDefaults(Tracer):
+    def __init__(self, tracer: Any) -> None:
+        self._tracer = tracer
+
+    def stop(self) -> Mapping[int, Sequence[Op]]:
+        raise NotImplementedError  # the tracer has its own
+
+    def __getattribute__(self, name: str) -> Any:
+        tracer = super().__getattribute__("_tracer")
+        is_its_own = not name.startswith("_") and hasattr(tracer, name)
+        return getattr(tracer, name) if is_its_own else super().__getattribute__(name)
+
+
+class ReportedOps(Tracer):
     """The default `Tracer`: it gathers what `Launch.op` reports, up to `MAX_OPS`."""
 
     def __init__(self, running: list["ReportedOps"]) -> None:

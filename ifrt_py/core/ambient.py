@@ -3,13 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
 
 from ifrt_py.core.custom_options import NO_OPTIONS, CustomOptions
 
 AMBIENT: ContextVar[CustomOptions] = ContextVar("ifrt_custom_options", default=NO_OPTIONS)
-REQUEST: ContextVar[Any] = ContextVar("ifrt_request", default=None)
-"""The `RequestState` that this thread or task works for, if it has one."""
 
 
 @contextlib.contextmanager

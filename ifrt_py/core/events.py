@@ -1,17 +1,20 @@
 """What the profiler learns besides records: the ends of requests, and compiles."""
 
-import contextlib
-import time
-from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from ifrt_py.core.ambient import REQUEST
 from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.outcomes import Outcome
 from ifrt_py.core.record import ExecutionRecord
 
 CompileKind: TypeAlias = Literal["trace", "compile", "load", "warm-up", "wait"]
+COMPILE_KINDS: tuple[CompileKind, ...] = get_args(CompileKind)
+
+STARTUP_KEY = "ifrt.startup"
+"""A custom option that is True on the requests that the runtime makes to start a service."""
+TOKENS_COUNTER = "engine.tokens"
+"""The counter in a record of an `Engine` that has the tokens generated."""
+PROMPT_TOKENS_COUNTER = "engine.prompt_tokens"
+"""The one that has the tokens of the prompt that were read."""
 
 
 class RequestEnd(NamedTuple):
@@ -58,36 +61,6 @@ class Compile(NamedTuple):
 
 
 Event: TypeAlias = ExecutionRecord | RequestEnd | Compile
-
-
-_CAUSE: ContextVar[str] = ContextVar("ifrt_compile_cause", default="")
-
-
-@contextlib.contextmanager
-def explaining_compiles(cause: str) -> Iterator[None]:
-    """Gives the steps that are reported in the block their cause."""
-    token = _CAUSE.set(cause)
-    try:
-        yield
-    finally:
-        _CAUSE.reset(token)
-
-
-def note_compile(
-    kind: CompileKind, name: str, began_ns: int, client: Any = None, until_ns: int | None = None
-) -> None:
-    """Reports a step that ends now or at `until_ns`, and bills it to the current request.
-
-    Times are on the monotonic clock. `client` is the `ClientState`, if the step has one.
-    """
-    request, now = REQUEST.get(), time.monotonic_ns()
-    times = time.time_ns() - (now - began_ns), (until_ns or now) - began_ns
-    event = Compile(request and request.id, kind, name, *times, cause=_CAUSE.get())
-    if request is not None and client is not None:
-        request.meet(client, name)
-    for each in [client] if client is not None else request.audience() if request else ():
-        if (recorder := each.recorder) is not None:
-            recorder.add_compile(event)
 
 
 def counts_as_loss(event: Event) -> bool:

@@ -18,8 +18,8 @@ def figures(device: Device, stats_of: _Stats) -> dict[str, int]:
     return {name: int(stats[name]) for name in FIGURES if stats.get(name, -1) >= 0}
 
 
-def quoted(error: Error, devices: Iterable[Device], stats_of: _Stats) -> Error:
-    """`error`. If it is for lack of memory, its message now ends with the devices' figures."""
+def append_memory_stats(error: Error, devices: Iterable[Device], stats_of: _Stats) -> Error:
+    """Adds the devices' figures to the message of an error for lack of memory, and returns it."""
     for device in devices if isinstance(error, ResourceExhaustedError) else ():
         with contextlib.suppress(Exception):  # the error at hand matters more
             known = figures(device, stats_of).items()

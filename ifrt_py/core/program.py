@@ -3,7 +3,6 @@
 import functools
 import os
 import pkgutil
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,7 +11,7 @@ import attrs
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.conditions import Condition
 from ifrt_py.core.custom_calls import is_host_callback
-from ifrt_py.core.events import CompileKind, note_compile
+from ifrt_py.core.events import CompileKind
 from ifrt_py.core.payload import Payload
 from ifrt_py.core.signature import Signature, signature_text
 
@@ -234,11 +233,5 @@ def _front_end(function: str) -> Any:
 
 
 def _made(kind: CompileKind, function: str, *args: Any) -> Program:
-    """Calls a front end, and bills the time to the current request."""
-    make: Callable[..., Program] = _front_end(function)
-    began, name = time.monotonic_ns(), ""
-    try:
-        name = (program := make(*args)).name
-        return program
-    finally:
-        note_compile(kind, name, began)
+    program: Program = _front_end("making:billed")(kind, _front_end(function), *args)
+    return program

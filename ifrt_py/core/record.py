@@ -1,11 +1,28 @@
 """What is known about an execution once it has ended."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import attrs
 
 from ifrt_py.core import native
 from ifrt_py.core.custom_options import PROFILING_KEY, CustomOptions, OptionValue
+from ifrt_py.core.outcomes import Outcome
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+MAX_SHAPES = 16
+
+
+def recorded_shapes(shapes: Iterable[Iterable[object]]) -> Shapes:
+    """Shapes as a record keeps them. A size that is not known yet is -1.
+
+    Of more than `MAX_SHAPES` arguments, which are mostly weights, it keeps the last distinct ones.
+    """
+    known = [tuple(size if type(size) is int else -1 for size in shape) for shape in shapes]
+    if len(known) > MAX_SHAPES:
+        known = list(dict.fromkeys(reversed(known)))[MAX_SHAPES - 1 :: -1]
+    return tuple(known)
 
 
 @attrs.frozen(weakref_slot=False)
@@ -57,6 +74,9 @@ class ExecutionRecord:
             a plain call, which is a request by itself.
         devices: The local devices that it ran on or waited for, as `cpu:0`.
         first_run: Whether it was the executable's first run, which sets up kernels and memory.
+        outcome: "ok", or what `error` stands for: "failed", "refused", "cancelled" or "deadline".
+        input_shapes: The shapes of its arguments, without the bound ones. For a batch, the whole's.
+        held_ns: The part of `queue_ns` that came before the launch, as in a `serving.Queue`.
     """
 
     id: int
@@ -78,6 +98,11 @@ class ExecutionRecord:
     request_id: int | None = None
     devices: tuple[str, ...] = ()
     first_run: bool = False
+    outcome: Outcome = attrs.Factory(
+        lambda self: "ok" if self.error is None else "failed", takes_self=True
+    )
+    input_shapes: Shapes = ()
+    held_ns: int = 0
 
     @property
     def key(self) -> OptionValue | None:

@@ -37,7 +37,7 @@ _OTHER_KINDS = (
 )
 
 
-class NotAProgramError(CompileError, InvalidArgumentError):
+class NotAProgramError(CompileError, InvalidArgumentError):  # type: ignore[misc]
     """A file is none of the kinds that hold a program.
 
     The docs promise both parents: one for a program that cannot be read, and the other for a file

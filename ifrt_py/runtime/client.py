@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import logging
 import os
 import threading
 import time
@@ -18,25 +17,25 @@ from ifrt_py.backend.registry.options import settings_of
 from ifrt_py.core import memory
 from ifrt_py.core.array import Array
 from ifrt_py.core.compile_options import CompileOptions, Setting
+from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.device import Device
 from ifrt_py.core.errors import Error, InvalidArgumentError, NotFoundError, UnavailableError
-from ifrt_py.core.events import CompileKind, Event, note_compile
+from ifrt_py.core.events import CompileKind
 from ifrt_py.core.program import Program
+from ifrt_py.core.record import ExecutionRecord
+from ifrt_py.runtime import lifetime
 from ifrt_py.runtime.compilation.compiler import Compiler
-from ifrt_py.runtime.events.delivery import Delivery, Observer
-from ifrt_py.runtime.events.feed import Feed
-from ifrt_py.runtime.events.recorder import Recorder
+from ifrt_py.runtime.compiles import note_compile
+from ifrt_py.runtime.events.delivery import Delivery
+from ifrt_py.runtime.events.recorder import RECORDER, warn_of_fork
 from ifrt_py.runtime.events.subscription import Subscription
 from ifrt_py.runtime.executable import LoadedExecutable, loaded
-from ifrt_py.runtime.execution import process, transfer
-from ifrt_py.runtime.execution.client_state import ClientState, LaunchHook, Phase, RequestHook
+from ifrt_py.runtime.execution import transfer
+from ifrt_py.runtime.execution.client_state import ClientState, Phase
+from ifrt_py.runtime.execution.inbox import LaunchHook
 from ifrt_py.system.files import FilePath
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_Delivery = TypeVar("_Delivery", bound=Delivery)
-
-ON_NEW_CLIENT: list[Callable[["Client"], object]] = []
-"""For `ifrt record`, which gives each client a ledger."""
 
 _default: "Client | None" = None
 _making_default = threading.RLock()
@@ -47,7 +46,7 @@ def _while_open(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def counted(self: "Client", *args: Any, **kwargs: Any) -> Any:
-        return self._state.call(method.__name__, method, self, *args, **kwargs)
+        return self.runtime.call(method.__name__, method, self, *args, **kwargs)
 
     return cast(_Method, counted)
 
@@ -56,6 +55,9 @@ class Client:
     """Compiles programs for one backend's devices, and holds arrays there. Made by `get_client`.
 
     As a context manager, it closes at the end of the block.
+
+    Attributes:
+        runtime: Its state, which the functions of `ifrt_py.extend` take.
     """
 
     def __init__(self, backend_class: type[Backend], /, **creation_options: Any) -> None:
@@ -70,10 +72,8 @@ class Client:
         attach_options(backend, option_values)
         self._devices = tuple(backend.devices)
         self._compiler = Compiler(backend, self._devices, option_values)
-        self._state = ClientState(backend, settings)
-        process.register(self._state)
-        for hook in ON_NEW_CLIENT:
-            hook(self)
+        self.runtime = ClientState(backend, settings)
+        lifetime.start(self.runtime)
 
     @property
     def name(self) -> str:
@@ -141,34 +141,34 @@ class Client:
         return self._make("load", str(path), path, options, strict)
 
     @_while_open
-    def observe(self, observer: Observer, *, on_request: RequestHook | None = None) -> Subscription:
+    def observe(
+        self,
+        observer: Callable[[Sequence[ExecutionRecord]], object],
+        *,
+        on_request: Callable[[int, CustomOptions], object] | None = None,
+    ) -> Subscription:
         """Gives `observer` the records of all later executions, in batches, on its own thread.
 
         `on_request(record_id, custom_options)` is called just before each request is launched, in
         its caller's context. It delays the call, so it should be quick. For a request that is
         never launched it is called on the observer's thread, just before the record arrives.
         """
-        if not callable(observer):
-            raise InvalidArgumentError(
-                f"observer should be callable, got {type(observer).__name__}"
-            )
         hook: LaunchHook | None = None
         if on_request is not None:
             hook = lambda number, options, request, launch: on_request(number, options)  # noqa: E731
-        return self._subscribe(Delivery, observer, hook)
+        return Subscription(Delivery(observer, hook, self.runtime, takes_events=False))
 
-    @_while_open
     def start_trace(self) -> Tracer:
         """Starts the backend's tracer. `ifrt_profiling.trace` is the convenient way to use it."""
-        return self._backend.start_trace()
+        return self.runtime.start_trace()
 
     def wait(self) -> None:
         """Waits for all executions launched before this call. Raises none of their errors."""
-        self._state.flush()
+        RECORDER.flush(self.runtime)
 
     def close(self) -> None:
         """Finishes what is in flight and delivers its records. Later calls are refused."""
-        self._state.close("the client is closed; make a new one with get_client")
+        lifetime.close(self.runtime, "the client is closed; make a new one with get_client")
 
     def __enter__(self) -> "Client":
         return self
@@ -177,7 +177,7 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        state = "" if self._state.refusal is None else " (closed)"
+        state = "" if self.runtime.refusal is None else " (closed)"
         count = len(self._devices)
         return f"<Client {self.name!r} with {count} device{'' if count == 1 else 's'}{state}>"
 
@@ -187,24 +187,9 @@ class Client:
         try:
             built = make(*args)
             kind, name = built.kind, built.compilation.program.name
-            return loaded(self._state, built)
+            return loaded(self.runtime, built)
         finally:
-            note_compile(kind, str(name), began, self._state)
-
-    def _subscribe(
-        self, kind: type[_Delivery], observer: Callable[[Any], object], hook: LaunchHook | None
-    ) -> _Delivery:
-        prepared = self._expect_observers(set())
-        subscription = Recorder.subscribe(self._state, kind, observer, hook)
-        self._expect_observers(prepared)  # those that were compiled meanwhile
-        return subscription
-
-    def _expect_observers(self, prepared: set[Any]) -> set[Any]:
-        with self._state.lock:
-            executables = set(self._state.executables)
-        for executable in executables - prepared:
-            executable.expect_observers()
-        return executables
+            note_compile(kind, str(name), began, self.runtime)
 
 
 @attrs.frozen
@@ -234,7 +219,10 @@ def get_client(name: str | None = None, **creation_options: Any) -> Client:
         return Client(registry.find(name), **creation_options)
     for accelerator in ("gpu", "tpu"):
         with contextlib.suppress(NotFoundError, UnavailableError):
-            return Client(registry.find(accelerator), **creation_options)
+            backend = registry.find(accelerator)
+            if not _takes(backend, creation_options):
+                Client(backend).close()  # if it is absent, the options may be meant for the next
+            return Client(backend, **creation_options)
     return Client(registry.find("cpu"), **creation_options)
 
 
@@ -244,23 +232,16 @@ def default_client() -> Client:
     It is `get_client()`, made on first use, and made again if it has been closed.
     """
     global _default
-    if (client := _default) is None or client._state.refusal is not None:
+    if (client := _default) is None or client.runtime.refusal is not None:
         with _making_default:
-            if _default is None or (_default is client and not process.is_exiting()):
+            if _default is None or (_default is client and not lifetime.is_exiting()):
                 _default = get_client()
-                _say_if_unobserved(client, _default)
+                was_observed = client is not None and client.runtime.inbox is not None
+                is_inherited = client is not None and client.runtime.phase is Phase.FORKED
+                if is_inherited and was_observed and _default.runtime.inbox is None:
+                    warn_of_fork()
             client = _default
     return client
-
-
-def _say_if_unobserved(old: Client | None, new: Client) -> None:
-    """A server that opens its ledger and then forks its workers would lose all in silence."""
-    if old and old._state.phase is Phase.FORKED and old._state.recorder and not new._state.recorder:
-        logging.getLogger("ifrt_py").warning(
-            "process %d was forked, and its parent's ledgers and exporters do not see its work; "
-            "make its own after the fork, or run the program under ifrt record",
-            os.getpid(),
-        )
 
 
 def list_backends() -> list[BackendStatus]:
@@ -276,21 +257,12 @@ def list_backends() -> list[BackendStatus]:
     return [status(name) for name in registry.names()]
 
 
-def feed_of(
-    client: Client, observer: Callable[[Sequence[Event]], object], hook: LaunchHook | None = None
-) -> Feed:
-    """For the profiler: `Client.observe`, with the ends of requests and compiles too."""
-    return client._state.call("observe", lambda: client._subscribe(Feed, observer, hook))
-
-
-def state_of(client: Client) -> ClientState:
-    """For jitted functions, whose executions have no `LoadedExecutable`."""
-    return client._state
-
-
-def backend_of(client: Client) -> Backend:
-    """For those, and for the conformance suite, which watches what a backend is asked to do."""
-    return client._backend
+def _takes(backend: type[Backend], options: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(backend).bind_partial(**options)
+    except TypeError:
+        return False
+    return True
 
 
 def _construct(

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import attrs
 
-from ifrt_py.core import native, outcomes
-from ifrt_py.core.ambient import REQUEST, with_ambient
+from ifrt_py.core import native
+from ifrt_py.core.ambient import with_ambient
 from ifrt_py.core.array import Array, ArraySpec
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.custom_options import CustomOptions, common_options
 from ifrt_py.core.device import Device
 from ifrt_py.core.errors import FailedPreconditionError, InvalidArgumentError
-from ifrt_py.core.events import note_compile
 from ifrt_py.core.execute_options import ExecuteOptions, checked_options
 from ifrt_py.core.program import Program
 from ifrt_py.core.pytrees import check_positional, pytrees_to_leaves, with_named
@@ -24,13 +23,17 @@ from ifrt_py.core.signature import signature_text
 from ifrt_py.runtime.compilation import cache
 from ifrt_py.runtime.compilation.compilation import Compilation
 from ifrt_py.runtime.compilation.compiler import Built
+from ifrt_py.runtime.compiles import note_compile
+from ifrt_py.runtime.events import accounting
 from ifrt_py.runtime.execution import fast_path
 from ifrt_py.runtime.execution.binding import Binding
 from ifrt_py.runtime.execution.client_state import ClientState
 from ifrt_py.runtime.execution.dispatcher import Dispatcher
+from ifrt_py.runtime.execution.inbox import Unlaunched
 from ifrt_py.runtime.execution.info import ExecutableInfo
-from ifrt_py.runtime.execution.member import Member, mark_new, state_of, steps_of
 from ifrt_py.runtime.execution.variants import Variants
+from ifrt_py.runtime.ids import next_id
+from ifrt_py.runtime.own_request import record_refusal
 from ifrt_py.runtime.request import Request
 from ifrt_py.runtime.result import ExecuteResult, outputs_unless_failed
 from ifrt_py.system.files import FilePath
@@ -64,10 +67,15 @@ class LoadedExecutable:
         "_dispatcher",
         "_fast",
         "_flat_parameters",
+        "_is_original",
         "_shared",
     )
 
-    def __init__(self, shared: _Shared, binding: Binding, bound_parameters: int = 0) -> None:
+    def __init__(
+        self, shared: _Shared, binding: Binding, bound_parameters: int | None = None
+    ) -> None:
+        """`bound_parameters` is None for the executable that was compiled, and not bound."""
+        self._is_original, bound_parameters = bound_parameters is None, bound_parameters or 0
         self._shared, variant = shared, binding.variant
         self._binding: Binding | None = binding
         self._compilation = variant.compilation
@@ -100,7 +108,7 @@ class LoadedExecutable:
             options = checked_options(options)
             return self._execute(args, options, with_ambient(options.custom_options), None)
         except Exception as error:
-            record_refusal(self, options, error)
+            self._record_refusal(options, error)
             raise
 
     @native.fast
@@ -116,7 +124,7 @@ class LoadedExecutable:
         try:
             args = pytrees if is_flat else self.flatten(*pytrees, **named)
         except Exception as error:
-            record_refusal(self, options, error)
+            self._record_refusal(options, error)
             raise
         return self.unflatten(outputs_unless_failed(self.execute(args, options)))
 
@@ -172,29 +180,23 @@ class LoadedExecutable:
         options, agreed = members[0].options, members[0].custom_options
         if len(members) > 1:
             agreed = common_options([member.custom_options for member in members])
-        if (client := self._shared.client).recorder is None:
-            mark_new(members, False)
-            result = (fast := self._fast) and fast.execute_for(args, options, agreed, members)
-            return result or self._execute(args, options, agreed, members)
-        steps = steps_of(members)
-        for step in steps:
-            state_of(step).join(client, self.name)
-        try:
-            result = (fast := self._fast) and fast.execute_for(args, options, agreed, steps)
-            return result or self._execute(args, options, agreed, steps)
-        except Exception:
-            mark_new([m for m, step in zip(members, steps, strict=True) if m.id == step.id], True)
-            for step in steps:
-                state_of(step).executions -= 1
-            raise
+        result = (fast := self._fast) and fast.execute_for(args, options, agreed, members)
+        result = result or self._execute(args, options, agreed, members)
+        if not result._execution.observed:
+            for member in members:
+                member.skip_step()
+        return result
 
     def record_failure(self, request: Request, error: BaseException) -> None:
         """Gives observers the record of a request that will not be launched, and ends it."""
-        if (recorder := self._shared.client.recorder) is not None:
-            recorder.add_unlaunched(self._shared.info, steps_of([request])[0], error)
-            (state := state_of(request)).meet(self._shared.client, self.name)
-            if not state.is_held:
-                state.end(error)
+        client = self._shared.client
+        if (inbox := client.inbox) is not None:  # no user's code runs here, so a lock may be held
+            step = request.next_step()
+            record = accounting.record_of_failure(self._shared.info, step, error)
+            inbox.unlaunched.add(Unlaunched(next_id(), record, step))
+            request.note_client_used(client, self.name)
+            if request.ends_with_execution:
+                request.end(error)
 
     def check(self, args: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
         """Raises what `execute` would for `args`; else gives them as NumPy or device arrays."""
@@ -275,12 +277,13 @@ class LoadedExecutable:
         self._shared.client.call(self.name, self._bound().variants.to_archive).write(path)
 
     def delete(self) -> None:
-        """Lets go of the bound arguments or, if there are none, of the code and all who share it.
+        """Lets go of a bound executable's arguments, or of an unbound one's code.
 
-        Executions in flight finish. Later calls raise `FailedPreconditionError`.
+        The second also deletes all that were bound from it. Executions in flight finish.
+        Later calls raise `FailedPreconditionError`.
         """
         self._release()
-        if not self._bound_parameters:
+        if self._is_original:
             self._shared.deleted = True
             with contextlib.suppress(KeyError):  # iterating would fail beside a thread that binds
                 while True:
@@ -299,11 +302,21 @@ class LoadedExecutable:
         args: Sequence[Any] | Mapping[str, Any],
         options: ExecuteOptions,
         custom_options: CustomOptions,
-        requests: tuple[Member, ...] | None,
+        batch: tuple[Request, ...] | None,
     ) -> ExecuteResult:
         """Any call, in Python. Every error about a call comes from here."""
-        call, execute = self._shared.client.call, self._usable().execute
-        return ExecuteResult(*call(self.name, execute, args, options, custom_options, requests))
+        call, launch = self._shared.client.call, self._usable().launch
+        return ExecuteResult(*call(self.name, launch, args, options, custom_options, batch))
+
+    def _record_refusal(self, options: object, error: Exception) -> None:
+        record_refusal(self._shared.client, self.name, options, error)
+
+    def _warm_up(self) -> None:
+        """Spares the first request the cost of a first run, where the backend can."""
+        client, variant, began = self._shared.client, self._bound().variant, time.monotonic_ns()
+        if variant.info.first_id is None and client.call(self.name, variant.executable.warm_up):
+            variant.info.first_id = variant.info.first_id or 0
+            note_compile("warm-up", self.name, began, client)
 
     def _bind(
         self, bind: Callable[[Sequence[Any]], Binding], skipped: int, pytrees: Sequence[Any]
@@ -337,39 +350,7 @@ def loaded(client: ClientState, built: Built) -> LoadedExecutable:
     return LoadedExecutable(shared, Binding(variants))
 
 
-def client_of(exe: LoadedExecutable) -> ClientState:
-    """The state of the client that made `exe`."""
-    return exe._shared.client
-
-
-def can_cancel(exe: LoadedExecutable) -> bool:
-    """Whether `ExecuteResult.cancel` stops its executions."""
-    return exe._shared.info.cancellable
-
-
-def compile_options(exe: LoadedExecutable) -> CompileOptions:
-    """Those that it was compiled with."""
-    return exe._shared.compilation.options
-
-
 def remembered(options: object, key: Callable[[], str], answer: Callable[[], Any]) -> Any:
     """`answer`'s result, through the cache of these `CompileOptions`, if there is one."""
     folder = options.cache if isinstance(options, CompileOptions) else None
     return answer() if folder is None else cache.remembered(folder, key(), answer)
-
-
-def record_refusal(exe: LoadedExecutable, options: object, error: Exception) -> None:
-    """For a call that raised `error` before it was accepted. Outside a request, it is one."""
-    client = exe._shared.client
-    if outcomes.mark(error, "refused") and client.recorder is not None and REQUEST.get() is None:
-        state = state_of(Request(options if isinstance(options, ExecuteOptions) else None))
-        state.meet(client, exe.name)
-        state.end(error)
-
-
-def warm_up(exe: LoadedExecutable) -> None:
-    """Spares the first request the cost of a first run, where the backend can."""
-    client, variant, began = exe._shared.client, exe._bound().variant, time.monotonic_ns()
-    if variant.info.first_id is None and client.call(exe.name, variant.executable.warm_up):
-        variant.info.first_id = variant.info.first_id or 0
-        note_compile("warm-up", exe.name, began, client)

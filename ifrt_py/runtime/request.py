@@ -1,67 +1,280 @@
 """What a user's caller asked for: any number of executions, compiles and waits."""
 
 import contextvars
+import enum
+import math
 import time
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeVar
 
-from ifrt_py.core import checks
-from ifrt_py.core.ambient import AMBIENT, REQUEST, with_ambient
-from ifrt_py.core.custom_options import PROFILING_KEY
+from ifrt_py.core import checks, outcomes
+from ifrt_py.core.ambient import AMBIENT, with_ambient
+from ifrt_py.core.custom_options import PROFILING_KEY, CustomOptions
 from ifrt_py.core.errors import FailedPreconditionError
 from ifrt_py.core.execute_options import ExecuteOptions, checked_options
-from ifrt_py.core.outcomes import Outcome
-from ifrt_py.runtime.execution.member import Member, next_id, state_of
-from ifrt_py.runtime.execution.request_state import RequestState
+from ifrt_py.runtime.ids import across_processes, next_id
+from ifrt_py.runtime.outbox import Outbox
+
+_Result = TypeVar("_Result")
+
+REQUEST: "contextvars.ContextVar[Request | None]" = contextvars.ContextVar(
+    "ifrt_request", default=None
+)
+"""The request that this thread or task works for, if it has one."""
 
 
-class Request(Member):
+class State(enum.Enum):
+    OPEN = "its caller has no answer yet, or may ask for more"
+    ABANDONED = "its caller has stopped waiting, and may wait again"
+    ENDED = "its caller has the answer"
+
+
+class EndedBy(enum.Enum):
+    LAST_EXECUTION = "nobody says when it ends, so its latest execution does"
+    HOLDER = "a ticket, a stream or a call that has made it"
+    BLOCK = "the end of its `with` block"
+
+
+# Looking a member up is slow enough to show in the cost of a request.
+_OPEN, _ABANDONED, _ENDED = State
+_LAST_EXECUTION, _HOLDER, _BLOCK = EndedBy
+
+
+class Step(NamedTuple):
+    """One request's membership in one execution. It becomes one record.
+
+    Attributes:
+        whole: The request that the record belongs to: `request`, or the one that it is a part of.
+        id: The record's id.
+        waiting_since_ns: When its wait for this execution began, on the monotonic clock.
+        counters: For this record alone.
+    """
+
+    request: "Request"
+    whole: "Request"
+    id: int
+    waiting_since_ns: int
+    counters: Mapping[str, int] | None
+
+
+class Ending(NamedTuple):
+    """Tells the recorder what a request's caller saw, at `end_ns` on the monotonic clock."""
+
+    request: "Request"
+    end_ns: int
+    outcome: outcomes.Outcome
+    error: str | None
+    is_final: bool
+
+
+ENDINGS = Outbox[Ending]()
+
+
+class Request:
     """A caller's options, for executions that may be launched later and on other threads.
 
     Make it on the caller's thread or task: it captures the time, the ambient custom options and
     the context. As a context manager, it is what `request` describes. Otherwise it is a part of the
     enclosing request, or else ends with its last `LoadedExecutable.execute_for` or with
-    `LoadedExecutable.record_failure`.
+    `LoadedExecutable.record_failure`. A part has no outcome of its own.
+
+    Its attributes are for reading. Only its own methods change them.
 
     Args:
         options: The caller's options.
         weight: Its claim on the run time of a shared execution, such as its number of rows.
+
+    Attributes:
+        id: Its number in this process, which is also the id of its first record.
+        request_id: As in its records: unique across processes, and shared by its parts.
+        received_ns: When it was made, on the monotonic clock.
+        deadline: When its queue will give it up, on the clock of `time.monotonic`; or infinity.
+        priority: Its priority in its queue.
+        parent_id: For a block, the `request_id` of the request that it was entered in.
+        clients: The states of the clients that it has used. Their observers hear of its end.
+        executable: The name of the first that it asked for, or "".
+        executions: How many observed executions it has launched.
     """
 
-    __slots__ = ("_tokens",)
+    __slots__ = (
+        *("id", "request_id", "options", "custom_options", "weight", "received_ns", "context"),
+        *("deadline", "priority", "parent_id", "clients", "executable", "executions"),
+        *("_whole", "_state", "_ended_by", "_abandoned_on", "_is_reported", "_tokens"),
+        *("_has_step", "_waiting_since_ns", "_counters", "_latest_client"),
+    )  # fmt: skip
 
     def __init__(self, options: ExecuteOptions | None = None, weight: int = 1) -> None:
         is_plain = type(weight) is int and weight > 0  # the full check would double the cost
         self.weight = weight if is_plain else checks.integer("weight", weight, 1)
-        self.id = next_id()
-        self.options = checked_options(options)
-        self.custom_options = with_ambient(self.options.custom_options)
-        self.received_ns = time.monotonic_ns()
+        self.id = number = next_id()
+        self.options = options = checked_options(options)
+        self.custom_options = with_ambient(options.custom_options)
+        self.received_ns = self._waiting_since_ns = time.monotonic_ns()
         self.context = contextvars.copy_context()
-        self._state, self._is_new = REQUEST.get(), True
+        self._whole = whole = REQUEST.get()
+        self.request_id: int = across_processes(number) if whole is None else whole.request_id
+        self.deadline, self.priority = math.inf, 0
+        self.parent_id: int | None = None
+        self.clients: tuple[object, ...] = ()
+        self.executable, self.executions = "", 0
+        self._state, self._ended_by, self._abandoned_on = _OPEN, _LAST_EXECUTION, 0
+        self._is_reported = self._has_step = False
+        self._counters: Mapping[str, int] | None = None
+        self._latest_client: object = None
+
+    @classmethod
+    def of_call(
+        cls,
+        number: int,
+        options: ExecuteOptions,
+        custom_options: CustomOptions,
+        called_ns: int,
+        whole: "Request | None",
+    ) -> Self:
+        """For the plain call whose execution is `number`. Most calls never need one."""
+        self = cls(options)
+        self.id, self.custom_options, self.received_ns = number, custom_options, called_ns
+        self.request_id = across_processes(number) if whole is None else whole.request_id
+        self._whole, self._ended_by = whole, _HOLDER
+        return self
+
+    @property
+    def whole(self) -> "Request":
+        """The request that it is a part of, or else itself."""
+        return self._whole or self
+
+    @property
+    def is_scope(self) -> bool:
+        """Whether it has been entered as a `with` block."""
+        return self._ended_by is _BLOCK
+
+    @property
+    def is_reported(self) -> bool:
+        """Whether observers have been given an end of it."""
+        return self._is_reported
+
+    # Who ends it
 
     def __enter__(self) -> Self:
-        state = self._state
-        if state is None or state.context is not self.context:  # the enclosing one's
-            state = RequestState(self.id, self.custom_options, self.received_ns, self.context)
-        if state.is_held:
+        if self._ended_by is not _LAST_EXECUTION or self._state is not _OPEN:
             raise FailedPreconditionError(
                 f"{self!r} has been entered before; make a new one, or give other threads its "
                 "context with contextvars.copy_context().run"
             )
-        self._state, state.is_held, state.is_scope = state, True, True
+        self._ended_by = _BLOCK
+        if self._whole is not None:
+            self._whole, self.request_id = None, across_processes(self.id)
         if (outer := REQUEST.get()) is not None:
-            state.parent_id = outer.id
-        self._tokens = AMBIENT.set(self.custom_options), REQUEST.set(state)
+            self.parent_id = outer.request_id
+        self._tokens = AMBIENT.set(self.custom_options), REQUEST.set(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        assert self._state is not None
-        self._state.end(error)
+        self.end(error)
         try:
             AMBIENT.reset(self._tokens[0])
             REQUEST.reset(self._tokens[1])
         except ValueError:  # a generator that is closed by another task, which never had them
             pass
+
+    def hold(self, deadline: float = math.inf, priority: int = 0) -> None:
+        """Promises that the caller of this will call `end`, so no execution ends it."""
+        self.deadline, self.priority, self._ended_by = deadline, priority, _HOLDER
+
+    @property
+    def ends_with_execution(self) -> bool:
+        """Whether the end of its latest execution is its own end, for the time being."""
+        return self._ended_by is _LAST_EXECUTION and self._state is _OPEN
+
+    # How it ends
+
+    def end(self, error: BaseException | None) -> None:
+        """Its caller has the answer, or `error`. This does nothing unless it is open."""
+        if error is None:
+            self.end_as("ok", None)
+        else:
+            self.end_as(outcomes.outcome_of(error), outcomes.error_text(error))
+
+    def end_as(self, outcome: outcomes.Outcome, error: str | None) -> None:
+        """The same, for middleware that knows the outcome from a status code."""
+        if self._state is _OPEN and self._whole is None:
+            self._state = _ENDED
+            self._report(outcome, error, True)
+
+    def abandon(self, error: BaseException, execution_id: int = 0) -> None:
+        """Its caller has stopped waiting, for its ticket or for that execution.
+
+        `error` is the outcome, unless `resume` follows.
+        """
+        if self._whole is None and (self._state is not _ENDED or self._ended_by is _HOLDER):
+            self._state, self._abandoned_on = _ABANDONED, execution_id
+            self._report(outcomes.outcome_of(error), outcomes.error_text(error), False)
+
+    def resume(self, error: BaseException | None, execution_id: int = 0) -> None:
+        """Its caller has waited again for what it had abandoned, and has the answer or `error`."""
+        if self._state is _ABANDONED and self._abandoned_on == execution_id:
+            is_final = self._ended_by is _HOLDER  # otherwise it may have further executions
+            self._state = _ENDED if is_final else _OPEN
+            text = None if error is None else outcomes.error_text(error)
+            self._report(outcomes.outcome_of(error), text, is_final)
+
+    def note_wait_failed(self, error: BaseException, execution_id: int) -> None:
+        """A wait for one of its executions has timed out or been cancelled."""
+        # A holder or a block may catch the error and go on, so they decide for themselves.
+        if self._ended_by is _LAST_EXECUTION or self.id == execution_id:
+            self.abandon(error, execution_id)
+
+    def note_reported(self) -> bool:
+        """Observers are given an end of it. Says whether that replaces an earlier one."""
+        was_reported, self._is_reported = self._is_reported, True
+        return was_reported
+
+    def _report(self, outcome: outcomes.Outcome, error: str | None, is_final: bool) -> None:
+        if ENDINGS.is_read:
+            # `tuple.__new__` costs half of what the constructor does.
+            ending = tuple.__new__(Ending, (self, time.monotonic_ns(), outcome, error, is_final))
+            ENDINGS.add(ending, not self.executions)  # with a record, a request is not lost whole
+
+    # Its work
+
+    def note_client_used(self, client: object, executable: str) -> None:
+        """The fast path calls this only when `client` is not the latest."""
+        whole = self._whole or self
+        whole._latest_client, whole.executable = client, whole.executable or executable
+        if client not in whole.clients:
+            whole.clients += (client,)
+
+    def count_execution(self, client: object, executable: str) -> None:
+        """It has launched an observed execution."""
+        self.note_client_used(client, executable)
+        (self._whole or self).executions += 1
+
+    def next_step(self) -> Step:
+        """Its membership in one more execution. Only the first has its `id` and its wait."""
+        # A block's own code has been working, not waiting.
+        since = self._waiting_since_ns if REQUEST.get() is not self else 0
+        number = next_id() if self._has_step else self.id
+        step = self, self._whole or self, number, since or time.monotonic_ns(), self._counters
+        self._has_step, self._waiting_since_ns, self._counters = True, 0, None
+        return tuple.__new__(Step, step)
+
+    def skip_step(self) -> None:
+        """It was a member of an execution that nobody observed."""
+        self._has_step, self._waiting_since_ns = True, 0
+
+    def wait_again(self) -> None:
+        """Starts the wait for a second attempt."""
+        self._waiting_since_ns = time.monotonic_ns()
+
+    def count_in_next_step(self, counters: Mapping[str, int]) -> None:
+        """Has `counters` added to its next record."""
+        self._counters = counters
+
+    def run(self, work: Callable[..., _Result], *args: Any) -> _Result:
+        """Calls `work` on its behalf and in its context, from any thread."""
+        context = self.context.copy()
+        context.run(REQUEST.set, self.whole)
+        return context.run(work, *args)
 
     def __repr__(self) -> str:
         return f"Request(id={self.id}, custom_options={self.custom_options})"
@@ -76,8 +289,3 @@ def request(key: Any, **options: Any) -> Request:
     if key is not None:
         options[PROFILING_KEY] = key
     return Request(ExecuteOptions(custom_options=options))
-
-
-def end_as(block: Request, outcome: Outcome, error: str | None) -> None:
-    """For middleware: ends a block before it is left, as its caller has had the answer."""
-    state_of(block).end_as(outcome, error)

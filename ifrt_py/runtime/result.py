@@ -55,7 +55,7 @@ class ExecuteResult:
             except GeneratorExit:  # from the collector, on any thread
                 raise
             except BaseException as cancellation:
-                self._execution.give_up(cancellation)
+                self._execution.note_wait_failed(cancellation)
                 self.cancel()
                 raise
         return self.wait()
@@ -87,9 +87,9 @@ class _Status(Future[None]):
         try:
             error = super().exception(timeout)
         except TimeoutError as late:
-            self._execution.give_up(late)
+            self._execution.note_wait_failed(late)
             raise
-        self._execution.answer()
+        self._execution.revise_after_timeout()
         return error
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ifrt_py.core import checks, custom_calls
 from ifrt_py.core.custom_options import PROFILING_KEY
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.runtime.executable import LoadedExecutable, compile_options
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving import open_program
 from ifrt_py.serving.isolation.rows import Rows
 from ifrt_py.serving.isolation.subject import Sizes, Subject, small_sizes
@@ -137,7 +137,9 @@ def why_alone(model: Model, batching: Batching) -> str | None:
     if model.subject is None:
         inputs = [*[None] * len(weights), *layout.inputs]
         program = sample.program
-        subject = Subject(program, lambda _: program, execute, inputs, compile_options(sample))
+        subject = Subject(
+            program, lambda _: program, execute, inputs, sample._shared.compilation.options
+        )
     else:
         subject = attrs.evolve(model.subject, execute=execute)
     counts = padded.get(rows) or [batching.max_size or OPEN_MAX_SIZE]

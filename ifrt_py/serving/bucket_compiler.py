@@ -17,10 +17,10 @@ import attrs
 from ifrt_py.core import checks
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import CompileError, FailedPreconditionError, InvalidArgumentError
-from ifrt_py.core.events import note_compile
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
-from ifrt_py.runtime.executable import LoadedExecutable, warm_up
+from ifrt_py.runtime.compiles import note_compile
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving import open_program
 from ifrt_py.serving.layout import UNUSUAL, Bucket, Layout
 from ifrt_py.serving.output_shapes import OutputShapes
@@ -124,7 +124,7 @@ class BucketCompiler:
             return self.compiled[bucket]
         executable = self.client.compile(program, self._options)
         with self._warming:  # each needs room for its inputs
-            warm_up(executable)
+            executable._warm_up()
         return executable
 
     def program(self, sizes: Bucket) -> Program:

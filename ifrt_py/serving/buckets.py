@@ -16,8 +16,8 @@ from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
-from ifrt_py.runtime.executable import LoadedExecutable, record_refusal, warm_up
-from ifrt_py.runtime.held_request import as_one_request
+from ifrt_py.runtime.executable import LoadedExecutable
+from ifrt_py.runtime.own_request import ensure_request
 from ifrt_py.serving.bucket_compiler import BucketCompiler, OpenCompiler, Progress
 from ifrt_py.serving.isolation.cuts import Cut
 from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Padding
@@ -90,12 +90,12 @@ class Buckets:
         Outputs that vary are NumPy arrays, and the others stay on the device.
         """
         model, layout = self._model, self._model.layout
-        with as_one_request(model.sample, options):
+        with ensure_request(model.sample._shared.client, model.sample.name, options):
             try:
                 item = model.admit(self.flatten(*pytrees, **named))
                 model.fetch(item)
             except Exception as error:
-                record_refusal(model.sample, options, error)
+                model.sample._record_refusal(options, error)
                 raise
             bucket = layout.bucket_of([item])
             result = model.executable(bucket).execute(layout.pad([item], bucket), options)
@@ -165,7 +165,7 @@ class Buckets:
         def bind(bucket: Bucket) -> LoadedExecutable:
             executable = weights.bind(compiler.compile(bucket))
             if packed:  # which is other code than was warmed
-                warm_up(executable)
+                executable._warm_up()
             return executable
 
         def checked(bucket: Bucket, executable: LoadedExecutable) -> LoadedExecutable:

@@ -14,9 +14,9 @@ from ifrt_py.core import checks
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.device import device_label
 from ifrt_py.core.errors import InvalidArgumentError
+from ifrt_py.core.events import STARTUP_KEY
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.runtime.client import Client
-from ifrt_py.runtime.executable import record_refusal
 from ifrt_py.runtime.request import request
 from ifrt_py.serving.bucket_compiler import Progress
 from ifrt_py.serving.buckets import checked_progress
@@ -82,7 +82,7 @@ class Engine:
         backlog_of(fair, ())  # so that a wrong one is refused before the compiles
         is_checked = not checks.flag("unchecked", unchecked)
         programs = Programs(prefill, step, state, self._sizes)
-        with request("engine start"):
+        with request("engine start", **{STARTUP_KEY: True}):
             programs.compile(client, weights, options, progress)
             if is_checked and (problem := why_alone(programs, client, weights, options)):
                 message = f"the engine runs one stream at a time, as {problem}"
@@ -147,7 +147,7 @@ class Engine:
             weakref.finalize(stream, self._threads.withdraw, job.id).atexit = False
             self._line.add(job, held=False)
         except Exception as error:
-            record_refusal(self._sample, options, error)
+            self._sample._record_refusal(options, error)
             raise
         self._threads.wake()
         return stream

@@ -9,10 +9,10 @@ from typing import Any
 
 from ifrt_py.core import outcomes
 from ifrt_py.core.custom_options import PROFILING_KEY
-from ifrt_py.core.errors import DeadlineExceededError, Error, ExecutionError
+from ifrt_py.core.errors import DeadlineExceededError, Error, error_from_code
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.runtime.executable import LoadedExecutable, can_cancel
-from ifrt_py.runtime.held_request import HeldRequest
+from ifrt_py.runtime.compiles import note_compile
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.runtime.request import Request
 from ifrt_py.serving.layout import Bucket, Item
 from ifrt_py.system.latch import Latch
@@ -57,28 +57,42 @@ class Job:
         priority: int,
     ) -> None:
         self.item, self.shape = item, frozenset(item.padded.items())
-        self.held = HeldRequest(exe, options, weight=math.prod(item.sizes.values()) or 1)
+        self.request = Request(options, weight=math.prod(item.sizes.values()) or 1)
+        self._client, self._name = exe._shared.client, exe.name
         self.id = self.request.id
         self.timeout = timeout
         self.priority = priority
         self.rank = (-priority, self.id)
         self.submitted = time.monotonic()
         self.deadline = math.inf if timeout is None else self.submitted + timeout
+        self.request.hold(self.deadline, priority)
+        self.request.note_client_used(self._client, exe.name)
         self.stage = Stage.WAITING
         self.alone = self.has_run = False
         self.held_since_ns = 0
         self.needs: Bucket | None = None
         self.common: object = None
         self.outcome = Outcome()
-        self.can_stop = can_cancel(exe)
+        self.can_stop = exe._shared.info.cancellable
         self.on_error: Callable[[], object] | None = None
 
         name, key = exe.name, self.request.custom_options.get(PROFILING_KEY)
         self.label = name if key is None else f"{name} (profiling key {key!r})"
 
-    @property
-    def request(self) -> Request:
-        return self.held.request
+    def note_queued(self) -> None:
+        """Tells observers that it has a place in a queue."""
+        self._client.queued[self.id] = self.request
+
+    def note_ended(self, error: BaseException | None) -> None:
+        """Tells them that its ticket has ended. Only the first call counts."""
+        if self._client.queued.pop(self.id, None) is not None:
+            self.request.end(error)
+
+    def note_wait_for_compile(self) -> None:
+        """Tells them of its wait for a bucket's compile, if it has been waiting for one."""
+        if since := self.held_since_ns:
+            self.held_since_ns = 0
+            self.request.run(note_compile, "wait", self._name, since, self._client)
 
     def overdue(self) -> DeadlineExceededError:
         """The error for a deadline that passes at this stage."""
@@ -106,9 +120,7 @@ def shared_failures(jobs: Iterable[Job], error: BaseException) -> dict[Job, Erro
 
 
 def failure_like(error: BaseException, message: str) -> Error:
-    """An error of the same class, if that is one of ours."""
-    is_ours = isinstance(error, Error) and type(error).__module__ == Error.__module__
-    kind: Any = type(error) if is_ours else ExecutionError
-    own: Error = kind(message)
-    outcomes.mark(own, "failed")
+    """An error with the same code, and nothing else of the original."""
+    own = error_from_code(error.code if isinstance(error, Error) else "UNKNOWN", message)
+    outcomes.note_acceptance(own, was_accepted=True)
     return own

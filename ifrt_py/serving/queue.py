@@ -11,7 +11,7 @@ from ifrt_py.core import arguments, checks
 from ifrt_py.core.device import device_label
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
-from ifrt_py.runtime.executable import LoadedExecutable, record_refusal
+from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.batching import Batching, batched, filled_in, in_common, why_alone
 from ifrt_py.serving.buckets import Buckets, buckets_model
 from ifrt_py.serving.fair_backlog import backlog_of
@@ -105,10 +105,10 @@ class Queue:
             arguments.check_kept(job.label, kept, len(args))
             self._scheduler.add(job, held=bool(model.on_device(job.item)))
         except Exception as error:
-            record_refusal(model.sample, options, error)
+            model.sample._record_refusal(options, error)
             raise
         withdraw = functools.partial(self._scheduler.cancel, job.id)
-        return Ticket(job.label, job.outcome, withdraw, job.held)
+        return Ticket(job.label, job.outcome, withdraw, job.request)
 
     def swap_weights(self, *bound_pytrees: Any) -> None:
         """Replaces all the bound arguments, with no compile and no pause.

@@ -69,7 +69,7 @@ class Scheduler:
                 raise
             try:
                 self._open[job.id] = job
-                job.held.open()
+                job.note_queued()
                 if job.timeout is not None:
                     self._deadlines.add(job)
                     if job.deadline < self._next_check:
@@ -188,7 +188,7 @@ class Scheduler:
                     job.alone = True
                     if job.stage is Stage.LAUNCHED:
                         job.has_run = True
-                        job.held.wait_again()
+                        job.request.wait_again()
                     self._enqueue(job, Stage.WAITING)
 
     def next_held(self) -> Job | None:
@@ -202,7 +202,7 @@ class Scheduler:
         with self._lock:
             if job.stage is Stage.HELD:
                 job.stage = Stage.WAITING
-                _note_wait_for_compile(job)
+                job.note_wait_for_compile()
                 self._launchable.notify_all()
 
     def expire_deadlines(self) -> None:
@@ -224,12 +224,12 @@ class Scheduler:
             del self._open[job.id]
             try:
                 if stage is not Stage.LAUNCHED and error is not None:
-                    _note_wait_for_compile(job)
+                    job.note_wait_for_compile()
                     self.model.sample.record_failure(job.request, error)
-                job.held.end(error)
+                job.note_ended(error)
                 self._settle(job, outcome)
             except BaseException:  # Ctrl-C: a job that has half ended would hold up the rest
-                job.held.end(error)
+                job.note_ended(error)
                 self._settle(job, outcome)
                 raise
 
@@ -246,7 +246,7 @@ class Scheduler:
         error = ResourceExhaustedError(
             f"{other.label}: {full}, and its place went to a tenant that had fewer; try again later"
         )
-        outcomes.mark(error, "refused")
+        outcomes.note_acceptance(error, was_accepted=False)
         self.end(other, error)
 
     def _settle(self, job: Job, outcome: list[Any] | BaseException) -> None:
@@ -299,9 +299,3 @@ class Scheduler:
     def _wake_all(self) -> None:
         for condition in (self._launchable, self._held, self._sooner, self._emptied):
             condition.notify_all()
-
-
-def _note_wait_for_compile(job: Job) -> None:
-    if since := job.held_since_ns:
-        job.held_since_ns = 0
-        job.held.waited_for_compile(since)

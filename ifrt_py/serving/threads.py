@@ -132,7 +132,7 @@ class QueueThreads:
         try:
             self._scheduler.model.fetch(job.item)
             if job.needs is not None:
-                job.held.run(self._scheduler.model.executable, job.needs)
+                job.request.run(self._scheduler.model.executable, job.needs)
         except BaseException as error:
             # The bucket was its batch's. By itself, the job may need one that does compile.
             if job.alone or job.needs is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ifrt_py.core import checks
 from ifrt_py.core.errors import CancelledError, DeadlineExceededError
-from ifrt_py.runtime.held_request import HeldRequest
+from ifrt_py.runtime.request import Request
 from ifrt_py.serving.job import Outcome
 
 
@@ -18,7 +18,7 @@ class Ticket:
     __slots__ = ("_label", "_outcome", "_request", "_withdraw")
 
     def __init__(
-        self, label: str, outcome: Outcome, withdraw: Callable[[], bool], request: HeldRequest
+        self, label: str, outcome: Outcome, withdraw: Callable[[], bool], request: Request
     ) -> None:
         self._request = request
         self._label = label
@@ -36,9 +36,9 @@ class Ticket:
             late = DeadlineExceededError(
                 f"{self._label} did not finish within {timeout} s; the request goes on"
             )
-            self._request.give_up(late)
+            self._request.abandon(late)
             raise late
-        self._request.answer(outcome if isinstance(outcome, BaseException) else None)
+        self._request.resume(outcome if isinstance(outcome, BaseException) else None)
         if isinstance(outcome, BaseException):
             raise outcome.with_traceback(None)
         return outcome
@@ -66,7 +66,7 @@ class Ticket:
             yield from self._outcome.__await__()
         except asyncio.CancelledError as cancellation:
             if not self.cancel():
-                self._request.give_up(cancellation)
+                self._request.abandon(cancellation)
             raise
         return self.result()
 

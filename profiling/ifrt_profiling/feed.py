@@ -1,14 +1,39 @@
 """All that the profiler takes from the runtime beyond its public API."""
 
-from ifrt_py.core.ambient import AMBIENT, REQUEST
-from ifrt_py.core.events import Compile, CompileKind, Event, RequestEnd, counts_as_loss
-from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text
-from ifrt_py.runtime.client import backend_of, feed_of
-from ifrt_py.runtime.events.feed import Feed
-from ifrt_py.runtime.execution.request_state import RequestState
-from ifrt_py.runtime.request import end_as
+from collections.abc import Callable, Sequence
 
-STARTUP_KEY = "ifrt.startup"
+from ifrt_py import Client, extend
+from ifrt_py import Request as RequestState
+from ifrt_py.backend import Backend
+from ifrt_py.extend import (
+    AMBIENT,
+    OUTCOMES,
+    REQUEST,
+    STARTUP_KEY,
+    Compile,
+    CompileKind,
+    Event,
+    Outcome,
+    RequestEnd,
+    counts_as_loss,
+    error_text,
+)
+from ifrt_py.extend import EventStream as Feed
+
+end_as = RequestState.end_as
+
+
+def backend_of(client: Client) -> Backend:
+    return client.runtime.backend
+
+
+def feed_of(
+    client: Client,
+    observer: Callable[[Sequence[Event]], object],
+    hook: extend.LaunchHook | None = None,
+) -> Feed:
+    return extend.subscribe(observer, client, hook)
+
 
 __all__ = [
     "AMBIENT",

@@ -117,12 +117,12 @@ class SpanExporter(Exporter):
                     self._parents[number] = current
                     if len(self._parents) > MAX_PARENTS:  # their records were dropped
                         self._parents.popitem(last=False)
-        elif request.id not in self._requests:
-            start = request.start_ns + time.time_ns() - time.monotonic_ns()
+        elif request.request_id not in self._requests:
+            start = request.received_ns + time.time_ns() - time.monotonic_ns()
             current = request.context.copy().run(_current_span)
             known = _Request(current, request.is_scope, request.custom_options, start)
             with self._lock:
-                self._requests.setdefault(request.id, known)
+                self._requests.setdefault(request.request_id, known)
                 if len(self._requests) > MAX_REQUESTS:
                     self._forgotten.append(self._requests.popitem(last=False)[1])
 

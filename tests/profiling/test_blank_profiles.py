@@ -6,7 +6,6 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, keyed
 from ifrt_py import testing
-from ifrt_py.runtime.client import backend_of
 from ifrt_xla import jaxlib_api
 from ifrt_xla.tracing import events
 
@@ -44,7 +43,7 @@ def test_a_program_without_ops_is_no_fault(client):
 
 @pytest.mark.parametrize(("version", "skipped"), [(0, 1), (130_100, 1), (130_200, 0)])
 def test_the_sampler_refuses_an_old_cupti(client, model, monkeypatch, version, skipped):
-    monkeypatch.setattr(backend_of(client), "platform", "cuda")
+    monkeypatch.setattr(client.runtime.backend, "platform", "cuda")
     monkeypatch.setattr(jaxlib_api, "cupti_version", lambda: version)
     with ifrt_profiling.Sampler(client) as sampler:
         model("k", profile=True).wait()

@@ -136,7 +136,7 @@ def test_an_interruption_on_the_way_to_the_backend_leaves_nothing_to_wait_for(
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(type(gate.exe._dispatcher), "_launch", interrupt)
+    monkeypatch.setattr(type(gate.exe._dispatcher), "_run", interrupt)
     records = []
     with client.observe(records.extend) as subscription:
         with pytest.raises(KeyboardInterrupt):

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 import psutil
 
-from ifrt_py.runtime.execution import fast_path, member
+from ifrt_py.runtime import ids
+from ifrt_py.runtime.execution import fast_path
 from ifrt_py.serving import fair_share
 from ifrt_xla import run_id
 from stress.workload import Workload
@@ -48,10 +49,10 @@ ALLOWED_GROWTH = Usage(megabytes=32, objects=5000, threads=32, files=0)
 
 def start_ids_at(first):
     """Before the first client: saves the two billion launches that lead to the wrap-around."""
-    old, member.IDS = member.next_id, itertools.count(first)
+    old, ids.IDS = ids.next_id, itertools.count(first)
     for name, module in list(sys.modules.items()):
         if name.startswith("ifrt_py.") and vars(module).get("next_id") is old:
-            module.next_id = member.IDS.__next__
+            module.next_id = ids.IDS.__next__
     importlib.reload(fast_path)  # hands the new sequence to the extension
 
 

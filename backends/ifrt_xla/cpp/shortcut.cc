@@ -82,7 +82,7 @@ struct Shortcut {
     return all;
   }
 
-  // `XlaExecutable.run`, which takes over if there is a profiler or a timer to tell.
+  // `XlaCode.start`. The Python code takes over if there is a profiler or a timer to tell.
   [[gnu::flatten]] nb::object Launch(PyObject* const* call, Py_ssize_t count) {
     if (count != 2 || !PyTuple_CheckExact(call[0]))
       throw std::logic_error("run takes what admit gave");

@@ -14,11 +14,10 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from ifrt_py import UnimplementedError
-from ifrt_py.runtime import adoption
+from ifrt_py import UnimplementedError, extend
 from ifrt_xla import jaxlib_api, mlir, native, probes, run_id, scheduled_probes
 from ifrt_xla.jit import jax_internals
-from ifrt_xla.jit.code import Code
+from ifrt_xla.jit.code import JittedCode
 
 _TINY_OPS = 32
 # A memory other than the device's, or a layout that has axes to order.
@@ -33,50 +32,53 @@ class Codes:
 
     def __init__(self, inherited: Callable[[Any], Any]) -> None:
         self._inherited, self._process = inherited, os.getpid()
-        self._own = weakref.WeakKeyDictionary[Any, tuple[Any, Code]]()
-        self._adopted = weakref.WeakKeyDictionary[Any, Code]()
+        self._own = weakref.WeakKeyDictionary[Any, tuple[Any, JittedCode]]()
+        self._adopted = weakref.WeakKeyDictionary[Any, JittedCode]()
         self._locks = weakref.WeakKeyDictionary[Any, threading.RLock]()
 
     def from_before_fork(self, computation: Any) -> Any:
         found = self._own.get(computation) if self._process != os.getpid() else None
         return found and found[0]
 
-    def of_executor(self, client: adoption.ClientState, executor: Any) -> Code:
+    def of_executor(self, client: extend.ClientState, executor: Any) -> JittedCode:
         """For what JAX has compiled itself. Its times are estimates."""
         if (code := self._adopted.get(executor)) is None:
-            code = self._adopted[executor] = Code(client, executor, has_run=True)
+            code = self._adopted[executor] = JittedCode(client, executor, has_run=True)
         return code
 
     def of_computation(
         self,
-        client: adoption.ClientState,
+        client: extend.ClientState,
         computation: Any,
         note: Callable[[Any, int], None],
         *,
-        takes_jaxs: bool,
-    ) -> tuple[Any, Code]:
+        reuse_jax_executable: bool,
+    ) -> tuple[Any, JittedCode]:
         """A `MeshExecutable` and its code. `note(kind, began)` hears of a compile or of a wait."""
         if (found := self._own.get(computation)) is not None:
             return found
         if (executable := self._inherited(computation)) is not None:
             code = self.of_executor(client, executable.unsafe_call)
             return self._own.setdefault(computation, (executable, code))
-        if takes_jaxs and (executable := jax_internals.compiled_by_jax(computation)) is not None:
+        if (
+            reuse_jax_executable
+            and (executable := jax_internals.compiled_by_jax(computation)) is not None
+        ):
             return executable, self.of_executor(client, executable.unsafe_call)
         began, kind = time.monotonic_ns(), "wait"
         try:
             with self._locks.setdefault(computation, threading.RLock()):
                 if computation not in self._own:
                     kind = "compile"
-                    self._own[computation] = _compiled(client, computation, takes_jaxs)
+                    self._own[computation] = _compiled(client, computation, reuse_jax_executable)
         finally:
             note(kind, began)
         return self._own[computation]
 
 
 def _compiled(
-    client: adoption.ClientState, computation: Any, is_instrument: bool
-) -> tuple[Any, Code]:
+    client: extend.ClientState, computation: Any, is_instrument: bool
+) -> tuple[Any, JittedCode]:
     """Probes would show in a tiny call, so there they wait for an observer."""
     if not _can_have_probes(computation) and run_id.is_asked_for(_bytecode(computation)):
         problem = (
@@ -86,9 +88,9 @@ def _compiled(
         if not is_instrument:
             raise UnimplementedError(problem)
         logging.getLogger("ifrt_xla").warning(problem)  # it then does just what plain JAX does
-    defers = client.recorder is None and _is_tiny(computation.stablehlo())
+    defers = client.inbox is None and _is_tiny(computation.stablehlo())
     executable = (jax_internals.plain_compile if defers else _with_probes)(computation)
-    code = Code(client, executable.unsafe_call, has_run=False)
+    code = JittedCode(client, executable.unsafe_call, has_run=False)
     if defers and not is_instrument:  # or one ledger would have every eager op compiled again
         lowered = weakref.ref(computation)
         code.add_probes = lambda: lowered() and _with_probes(lowered(), otherwise=lambda _: None)

@@ -12,12 +12,12 @@ from typing import Any
 import attrs
 import jax
 
-from ifrt_py import Client, Error, default_client
+from ifrt_py import Client, Error, default_client, extend
+from ifrt_py.backend import Backend
 from ifrt_py.frontends.jax import recompiles
-from ifrt_py.runtime import adoption
 from ifrt_py.system.once import once
 from ifrt_xla.jit import jax_internals
-from ifrt_xla.jit.code import Code, function_name
+from ifrt_xla.jit.code import JittedCode, function_name
 from ifrt_xla.jit.compiling import Codes
 from ifrt_xla.jit.signatures import Signatures
 
@@ -39,7 +39,7 @@ class Target:
     client: Client | None
     is_instrument: bool
 
-    def open_client(self) -> adoption.ClientState | None:
+    def open_client(self) -> extend.ClientState | None:
         """None if calls are to be plain JAX's, as they are while the interpreter exits."""
         token = FOLLOWS_JAX.set(self.is_instrument)
         try:
@@ -51,17 +51,21 @@ class Target:
             return None
         finally:
             FOLLOWS_JAX.reset(token)
-        state = adoption.state_of(client)
-        if self.is_instrument and not hasattr(state.backend, "adopt"):
+        state = client.runtime
+        if self.is_instrument and not runs_jaxs_code(state.backend):
             _say_unrecorded(f"the default client is of the backend {client.name!r}")
             return None
-        is_exiting = self.client is None and adoption.is_exiting()
+        is_exiting = self.client is None and extend.is_exiting()
         if state.refusal is not None and (self.is_instrument or is_exiting):
             if self.is_instrument and is_exiting:
                 _say_unrecorded(state.refusal)
             return None
         state.check_open("ifrt.jit")
         return state
+
+
+def runs_jaxs_code(backend: Backend) -> bool:
+    return type(backend).adopt is not Backend.adopt
 
 
 @functools.lru_cache(16)
@@ -73,22 +77,21 @@ def _say_unrecorded(reason: str) -> None:
 class _Call:
     """A call that is in JAX's Python code. `explain` says what is new about it."""
 
-    client: adoption.ClientState | None
-    takes_jaxs: bool
+    client: extend.ClientState | None
+    reuse_jax_executable: bool
     explain: Callable[[], str] = str
     name: str = ""
     began_ns: int = attrs.Factory(time.monotonic_ns)
-    code: Code | None = None
+    code: JittedCode | None = None
 
     def run(self, work: Callable[[], Any]) -> Any:
-        def marked() -> Any:  # inside the request, whose copy of the context outlives the call
-            token = _CALL.set(self)
+        client = self.client
+        with extend.ensure_request(client, self.name) if client else contextlib.nullcontext():
+            token = _CALL.set(self)  # only now: the request's context outlives the call
             try:
                 return work()
             finally:
                 _CALL.reset(token)
-
-        return adoption.as_request(self.client, self.name, marked) if self.client else marked()
 
 
 _CALL: ContextVar[_Call | None] = ContextVar("ifrt_jit_call", default=None)
@@ -107,7 +110,7 @@ class Dispatch:
         self._target, self._name, self._cache_miss = target, name, cache_miss
         static = (info.static_argnums, info.static_argnames) if info else ((), ())
         self._calls = recompiles.Calls(info and info.fun_signature, *static)
-        self._seen = weakref.WeakSet[Code]()
+        self._seen = weakref.WeakSet[JittedCode]()
         self.signatures = Signatures(self._in_python, *static)
 
     @classmethod
@@ -184,7 +187,7 @@ def compile_ahead(target: Target, name: str, work: Callable[[], Any]) -> Any:
     try:
         return work()
     finally:
-        adoption.note_compile("compile", function_name(name), began, target.open_client())
+        extend.note_compile("compile", function_name(name), began, target.open_client())
 
 
 @once
@@ -197,20 +200,20 @@ def _compiled(computation: Any) -> Any:
         return _inherited(computation) or jax_internals.plain_compile(computation)
 
     def note(kind: Any, began: int) -> None:
-        with adoption.explaining_compiles(call.explain()):
+        with extend.explaining_compiles(call.explain()):
             if kind == "compile":
-                adoption.note_compile("trace", call.name, call.began_ns, client, until_ns=began)
+                extend.note_compile("trace", call.name, call.began_ns, client, until_ns=began)
             since = began if kind == "compile" else call.began_ns
-            adoption.note_compile(kind, call.name, since, client)
+            extend.note_compile(kind, call.name, since, client)
 
     codes = _codes_of(client)
     executable, call.code = codes.of_computation(
-        client, computation, note, takes_jaxs=call.takes_jaxs
+        client, computation, note, reuse_jax_executable=call.reuse_jax_executable
     )
     return jax_internals.diverted(executable, call.code)
 
 
-def _codes_of(client: adoption.ClientState) -> Codes:
+def _codes_of(client: extend.ClientState) -> Codes:
     return _codes.get(client.backend) or _codes.setdefault(client.backend, Codes(_inherited))
 
 

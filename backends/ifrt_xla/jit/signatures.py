@@ -12,7 +12,7 @@ import numpy as np
 from ifrt_py.system.once import once
 from ifrt_xla import jaxlib_api, native
 from ifrt_xla.jit import jax_internals
-from ifrt_xla.jit.code import Code
+from ifrt_xla.jit.code import JittedCode
 
 MAX_SIGNATURES = 2048
 
@@ -60,12 +60,12 @@ class Signatures:
     def cache_info(self) -> None:
         """JAX asks each of its caches for this."""
 
-    def learner(self, parts: tuple[Any, ...]) -> Callable[[Any, Any, Code], None]:
+    def learner(self, parts: tuple[Any, ...]) -> Callable[[Any, Any, JittedCode], None]:
         """Notes a call's types before it donates anything. Give the result what the call gave."""
         miss = Miss(*parts)
         guards = list(map(_guard, miss.leaves))
 
-        def learn(result: Any, plan: Any, code: Code) -> None:
+        def learn(result: Any, plan: Any, code: JittedCode) -> None:
             if all(guards) and len(plan.kept_var_bitvec) == len(plan.const_args) + len(guards):
                 self._add(miss.hash, _signature(miss, guards, result, plan, code))
 
@@ -108,7 +108,7 @@ def _guard(leaf: Any) -> Any:
     return guard
 
 
-def _signature(miss: Miss, guards: Sequence[Any], result: Any, plan: Any, code: Code) -> Any:
+def _signature(miss: Miss, guards: Sequence[Any], result: Any, plan: Any, code: JittedCode) -> Any:
     """`plan` is what JAX would give its own fast path."""
     # JAX takes the leaves of keyword arguments in the order of their names.
     ends, first = list(itertools.accumulate(miss.counts)), len(miss.counts) - len(miss.keywords)

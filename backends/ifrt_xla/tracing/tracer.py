@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import jax
 
 from ifrt_py import PROFILING_KEY, Op
-from ifrt_py.backend import Launch, device_label
+from ifrt_py.backend import Launch, Tracer, device_label
 from ifrt_xla import jaxlib_api, probes, run_id
 from ifrt_xla.tracing import events, hlo_text, schedule
 
@@ -27,7 +27,7 @@ _running: list["XlaTracer"] = []
 
 
 class Traced(Protocol):
-    """What a trace needs of an `XlaExecutable`."""
+    """What a trace needs of an `XlaCode`."""
 
     local_devices: Sequence[Any]
     module_prefix: str
@@ -36,12 +36,8 @@ class Traced(Protocol):
     def memory_stats(self) -> Mapping[str, int]: ...
 
 
-class XlaTracer:
-    """See `backend.Tracer`.
-
-    Attributes:
-        foreign_ops: Once its ops have been read, how many more were plain JAX's.
-    """
+class XlaTracer(Tracer):
+    """One session of XLA's profiler. Its `foreign_ops` are plain JAX's."""
 
     def __init__(self) -> None:
         self.dropped = self.foreign_ops = 0

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.runtime.adoption import Function
-from ifrt_py.runtime.client import Client, backend_of, default_client
+from ifrt_py.runtime.client import Client, default_client
+from ifrt_py.runtime.jitted_function import JittedFunction
 
 _first_calls = threading.RLock()
 
@@ -29,10 +29,10 @@ def jit(
     if fn is None:
         return functools.partial(jit, client=client, **jit_arguments)
     jitted = jax.jit(fn, **jit_arguments)
-    return _Function(jitted.jitted if isinstance(jitted, Function) else jitted, client)
+    return _Function(jitted.jitted if isinstance(jitted, JittedFunction) else jitted, client)
 
 
-class _Function(Function):
+class _Function(JittedFunction):
     __slots__ = ("_client",)
 
     def __init__(self, jitted: Any, client: Client | None) -> None:
@@ -57,6 +57,5 @@ class _Function(Function):
         from ifrt_py.frontends.jax.portable_jit import PortableJit
 
         # A backend that can run what JAX itself compiles keeps all of JAX's behaviour.
-        adopt = getattr(backend_of(self._client or default_client()), "adopt", None)
-        dispatch = adopt and adopt(self.jitted, self._client)
-        return dispatch or PortableJit(self.jitted, self._client)
+        backend = (self._client or default_client()).runtime.backend
+        return backend.adopt(self.jitted, self._client) or PortableJit(self.jitted, self._client)

@@ -1,7 +1,6 @@
 """`ifrt.jit` on a backend other than JAX's own: each new trace becomes a `Program`."""
 
 import collections
-import functools
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -13,13 +12,13 @@ from jax.extend import core
 
 from ifrt_py.backend.buffer_array import BufferArray
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.core.events import explaining_compiles, note_compile
 from ifrt_py.core.program import Program
 from ifrt_py.frontends import jax_internals
 from ifrt_py.frontends.jax import recompiles
-from ifrt_py.runtime.client import Client, default_client, state_of
+from ifrt_py.runtime.client import Client, default_client
+from ifrt_py.runtime.compiles import explaining_compiles, note_compile
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.runtime.execution.adopted import as_request
+from ifrt_py.runtime.own_request import ensure_request
 
 MAX_EXECUTABLES = 2048
 
@@ -39,8 +38,8 @@ class PortableJit:
             return self._jitted(*args, **kwargs)
         client = self._client or default_client()
         args, kwargs = jax.tree.map(_known_to_jax, (args, kwargs))
-        call = functools.partial(self._call, client, args, kwargs)
-        return as_request(state_of(client), self._name, call)
+        with ensure_request(client.runtime, self._name):
+            return self._call(client, args, kwargs)
 
     def _call(self, client: Client, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         began = time.monotonic_ns()
@@ -49,12 +48,12 @@ class PortableJit:
             with self._compiling:
                 if (exe := self._executables.get(key)) is None:
                     with explaining_compiles(self._calls.add(args, kwargs)):
-                        note_compile("trace", self._name, began, state_of(client))
+                        note_compile("trace", self._name, began, client.runtime)
                         exe = self._executables[key] = client.compile(self._program(traced))
                     if len(self._executables) > MAX_EXECUTABLES:
                         self._executables.popitem(last=False)
                 else:
-                    note_compile("wait", self._name, began, state_of(client))
+                    note_compile("wait", self._name, began, client.runtime)
         infos = jax.tree.leaves(traced.args_info)
         donated = [
             a

@@ -1,4 +1,4 @@
-// The fast path: `Dispatcher.execute` for calls with default options. fast_path.py sets it up.
+// The fast path: `Launcher.launch` for calls with default options. fast_path.py sets it up.
 //
 // Before the commit it may give None, having changed nothing, and the Python code makes the call.
 // After the commit it never does: whatever is raised then is the execution's own failure.
@@ -23,7 +23,7 @@ bool is_forked = false;
 
 void Enter(Stage stage, Execution& execution) { execution.stage = nb::borrow(stages[stage]); }
 
-// Has `ClientState.close` wait for a call, as `ClientState.call` does.
+// Has `ClientState.stop_calls` wait for a call, as `ClientState.call` does.
 class CallInProgress {
  public:
   using Entry = std::pair<PyObject*, unsigned long>;  // a client and a thread
@@ -68,12 +68,12 @@ class CallInProgress {
 }
 
 struct FastPath {
-  IFRT_FIELDS(admit, run, dispatcher, info, lanes, client, settings, scalars, donatable, bound_ids,
-              is_flat, unflatten);
+  IFRT_FIELDS(admit, run, launcher, info, lanes, client, settings, scalars, donatable, bound_ids,
+              is_flat, unflatten, input_shapes, reads_options);
 
-  // Gives an `ExecuteResult`. With `requests`, their `custom` options are those of the call.
+  // Gives an `ExecuteResult`. With a `batch`, its `custom` options are those of the call.
   [[gnu::flatten]] nb::object Execute(nb::handle args, nb::handle options, nb::object custom = {},
-                                      nb::handle requests = {}) {
+                                      nb::handle batch = {}) {
     // Admit.
     if (options.is_none()) options = DefaultOptions();
     if (!Struct<ExecuteOptions>::Is(options) ||
@@ -87,16 +87,17 @@ struct FastPath {
     nb::object object = Struct<Execution>::New(true);
     Execution& execution = Struct<Execution>::Of(object);
     execution.settings = IFRT_ATTRIBUTE("values").Of(settings);
-    if (!HasDefaultSettings(custom) || !IFRT_ATTRIBUTE("refusal").Of(client).is_none()) return {};
-    execution.recorder = IFRT_ATTRIBUTE("recorder").Of(client);
-    const bool observed = !execution.recorder.is_none();
+    if (reads_options.ptr() != Py_True && !HasDefaultSettings(custom)) return {};
+    if (!IFRT_ATTRIBUTE("refusal").Of(client).is_none()) return {};
+    execution.inbox = IFRT_ATTRIBUTE("inbox").Of(client);
+    const bool observed = !execution.inbox.is_none();
     const nb::object hooks =
-        observed ? IFRT_ATTRIBUTE("hooks").Of(execution.recorder) : nb::object();
+        observed ? IFRT_ATTRIBUTE("hooks").Of(execution.inbox) : nb::object();
     if (observed) execution.called_ns = Int(MonotonicNs());
     execution.id = Checked(Py_TYPE(ids.ptr())->tp_iternext(ids.ptr()));
     execution.options = nb::borrow(options);
     execution.custom_options = std::move(custom);
-    execution.requests = nb::borrow(requests);
+    execution.batch = nb::borrow(batch);
     execution.observed = nb::bool_(observed);
     execution.info = info;
     Enter(kAdmitting, execution);
@@ -109,7 +110,10 @@ struct FastPath {
       if (PyTuple_GET_SIZE(donatable.ptr()) > 0 && !FindDonated(own_args, donated)) return {};
       admitted = Call(admit, own_args, object);
       if (admitted.is_none()) return {};
+      if (observed && input_shapes.is_none())
+        execution.input_shapes = CallMethod(launcher, IFRT_NAME("shapes_of"), own_args);
     }
+    if (observed && !input_shapes.is_none()) execution.input_shapes = input_shapes;
 
     // Commit, and launch.
     nb::object result = Struct<ExecuteResult>::New(true);
@@ -117,11 +121,15 @@ struct FastPath {
       Enter(kCommitted, execution);
       if (IFRT_ATTRIBUTE("first_id").Of(info).is_none())
         IFRT_ATTRIBUTE("first_id").Set(info, execution.id);
-      if (observed && IsNone(execution.requests)) JoinRequest(execution);
+      if (IsNone(execution.batch)) {
+        JoinRequest(execution, observed);
+      } else if (observed) {
+        CallMethod(object, IFRT_NAME("take_steps"));
+      }
       if (observed) Announce(object, execution, hooks);
       Struct<ExecuteResult>::Of(result).outputs = Launch(admitted, object, execution, call);
     } catch (nb::python_error& cause) {
-      CallMethod(dispatcher, IFRT_NAME("abandon"), object, cause.value());
+      CallMethod(launcher, IFRT_NAME("abandon"), object, cause.value());
       throw;
     }
     for (const nb::object& array : donated) CallMethod(array, IFRT_NAME("delete"));
@@ -130,12 +138,12 @@ struct FastPath {
   }
 
   nb::object ExecuteFor(PyObject* const* args, Py_ssize_t count) {
-    if (count != 4) throw std::logic_error("takes args, options, custom_options and requests");
+    if (count != 4) throw std::logic_error("takes args, options, custom_options and batch");
     return Execute(args[0], args[1], nb::borrow(args[2]), args[3]);
   }
 
-  // `Adopted.launch`, which gives only the outputs.
-  nb::object LaunchAdopted(PyObject* const* args, Py_ssize_t count) {
+  // `ForeignLauncher.call`, which gives only the outputs.
+  nb::object LaunchForeign(PyObject* const* args, Py_ssize_t count) {
     if (count != 1) throw std::logic_error("takes the inputs");
     const nb::object result = Execute(args[0], Py_None);
     return result.is_valid() ? Struct<ExecuteResult>::Of(result).outputs : nb::object();
@@ -205,23 +213,25 @@ struct FastPath {
     return true;
   }
 
-  // `RequestState.join`, if the caller is inside a request.
-  void JoinRequest(Execution& execution) const {
+  // The rest of `Execution.commit`, for a call without a batch.
+  void JoinRequest(Execution& execution, bool observed) const {
     PyObject* found = nullptr;
     PyContextVar_Get(current_request.ptr(), nullptr, &found);
     const nb::object request = Checked(found);
     if (request.is_none()) return;
-    if (!IFRT_ATTRIBUTE("client").Of(request).is(client))
-      CallMethod(request, IFRT_NAME("meet"), client, IFRT_ATTRIBUTE("name").Of(info));
+    execution.request = request;
+    if (!observed) return;
+    // As `Request.count_execution`.
+    if (!IFRT_ATTRIBUTE("_latest_client").Of(request).is(client))
+      CallMethod(request, IFRT_NAME("note_client_used"), client, IFRT_ATTRIBUTE("name").Of(info));
     Attribute& count = IFRT_ATTRIBUTE("executions");
     count.Set(request, Int(AsInt(count.Of(request)) + 1));
-    execution.request = request;
   }
 
   void Announce(nb::handle object, const Execution& execution, nb::handle hooks) const {
     if (PyTuple_GET_SIZE(hooks.ptr()) == 0) return;
-    if (!IsNone(execution.requests))
-      return void(CallMethod(dispatcher, IFRT_NAME("announce"), object, hooks));
+    if (!IsNone(execution.batch))
+      return void(CallMethod(launcher, IFRT_NAME("announce"), object, hooks));
     const nb::handle request = IsNone(execution.request) ? Py_None : execution.request.ptr();
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(hooks.ptr()); ++i) {
       PyObject* pair = PyTuple_GET_ITEM(hooks.ptr(), i);
@@ -242,17 +252,17 @@ struct FastPath {
       if (Track(object, execution, outputs, call)) return outputs;
     } catch (nb::python_error& cause) {
       if (outputs.is_valid() || !cause.matches(PyExc_Exception)) throw;
-      outputs = CallMethod(dispatcher, IFRT_NAME("fail"), object, cause.value());
+      outputs = CallMethod(launcher, IFRT_NAME("fail"), object, cause.value());
     }
-    CallMethod(dispatcher, IFRT_NAME("track"), object, outputs);
+    CallMethod(launcher, IFRT_NAME("track"), object, outputs);
     return outputs;
   }
 
-  // `Dispatcher.track` for its commonest cases. False for the others.
+  // `Launcher.track` for its commonest cases. False for the others.
   bool Track(nb::handle object, Execution& execution, nb::handle outputs,
              const CallInProgress& call) const {
     if (!IsNone(execution.finishes_itself)) return false;
-    const bool observed = !execution.recorder.is_none();
+    const bool observed = !execution.inbox.is_none();
     if (observed && IsNone(execution.probe) && IsNone(execution.dispatched_ns) &&
         HasSucceeded(execution, outputs)) {
       execution.started_ns = execution.called_ns;  // as in `timing.estimate`
@@ -274,9 +284,9 @@ struct FastPath {
     } catch (nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;  // otherwise the recorder asks again, and logs it
     }
-    if (!RecordIfPlain(IFRT_ATTRIBUTE("plain_records").Of(execution.recorder), execution))
+    if (!RecordIfPlain(IFRT_ATTRIBUTE("plain_records").Of(execution.inbox), execution))
       return false;
-    execution.recorder.reset();
+    execution.inbox.reset();
     return true;
   }
 };
@@ -317,11 +327,9 @@ nb::object CallWithPytrees(PyObject* const* args, Py_ssize_t count, PyObject* ke
     return {};
   const ExecuteResult result = Struct<ExecuteResult>::Of(args[0]);
   Execution& execution = Struct<Execution>::Of(result._execution);
-  if (!IsNone(execution.request) &&
-      IFRT_ATTRIBUTE("is_given_up").Of(execution.request).ptr() == Py_True) {
+  // A wait that has failed leaves a latch, and the request may then need a new outcome.
+  if (!IsNone(execution.latch) && !(IsNone(execution.request) && IsNone(execution.steps)))
     return {};
-  }
-  if (!IsNone(execution.requests) && !IsNone(execution.latch)) return {};  // so may a member be
   auto is_unwatched = [&] {
     return IsNone(execution.latch) && !execution.stage.is(stages[kFinished]);
   };
@@ -341,7 +349,7 @@ void DefineDispatch(nb::module_& module) {
   Struct<ExecuteResult>::Define(module, "ExecuteResult");
   Struct<FastPath>::Define(module, "FastPath",
                            {Struct<FastPath>::Method<&FastPath::ExecuteFor>("execute_for"),
-                            Struct<FastPath>::Method<&FastPath::LaunchAdopted>("launch")});
+                            Struct<FastPath>::Method<&FastPath::LaunchForeign>("launch")});
   module.def("use_runtime", [](nb::kwargs given) {
     auto keep = [&](const char* name) { return nb::object(given[name]).release(); };
     for (int stage : {kAdmitting, kCommitted, kLaunched, kFinished})

@@ -6,9 +6,9 @@
 namespace ifrt {
 namespace {
 
-// Each recorder has one. `ready` takes at most `limit` records; `offset` leads to the Unix epoch.
+// Each inbox has one. `ready` takes at most `limit` records; `offset` leads to the Unix epoch.
 struct PlainRecords {
-  IFRT_FIELDS(ready, limit, offset, no_counters);
+  IFRT_FIELDS(ready, limit, offset, no_counters, ok);
 
   // `make(execution, timing)` gives the record, or None.
   nb::object MakeFromPython(PyObject* const* args, Py_ssize_t count) {
@@ -27,7 +27,7 @@ struct PlainRecords {
   }
 
   nb::object Make(const Execution& execution, int64_t start, int64_t end, bool is_estimate) const {
-    if (!IsNone(execution.requests) || !IsNone(execution.counters) || !IsNone(execution.error)) {
+    if (!IsNone(execution.batch) || !IsNone(execution.counters) || !IsNone(execution.error)) {
       return {};
     }
     const int64_t called = AsInt(execution.called_ns), dispatched = AsInt(execution.dispatched_ns);
@@ -38,7 +38,8 @@ struct PlainRecords {
     // This names every field, so a new one does not compile until it is dealt with here.
     auto& [id, execution_id, executable, launch_id, custom_options, start_ns, dispatch_ns, queue_ns,
            run_ns, counters, error, estimated, batch_size, shared_ns, device_times, process_index,
-           request_id, devices, first_run] = Struct<ExecutionRecord>::Of(record);
+           request_id, devices, first_run, outcome, input_shapes, held_ns] =
+        Struct<ExecutionRecord>::Of(record);
     id = execution_id = execution.id;
     executable = IFRT_ATTRIBUTE("name").Of(execution.info);
     launch_id = IFRT_ATTRIBUTE("launch_id").Of(execution.options);
@@ -55,9 +56,12 @@ struct PlainRecords {
     device_times = nb::tuple();
     process_index = IFRT_ATTRIBUTE("process_index").Of(execution.info);
     request_id =
-        IsNone(execution.request) ? nb::none() : IFRT_ATTRIBUTE("id").Of(execution.request);
+        IsNone(execution.request) ? nb::none() : IFRT_ATTRIBUTE("request_id").Of(execution.request);
     devices = IFRT_ATTRIBUTE("devices").Of(execution.info);
     first_run = nb::bool_(IFRT_ATTRIBUTE("first_id").Of(execution.info).is(execution.id));
+    outcome = ok;
+    input_shapes = execution.input_shapes;
+    held_ns = Int(0);
     return record;
   }
 };

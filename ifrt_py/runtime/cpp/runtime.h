@@ -14,9 +14,10 @@ struct ExecuteOptions {
 };
 
 struct Execution {
-  IFRT_FIELDS(id, options, custom_options, observed, stage, info, settings, requests, recorder,
+  IFRT_FIELDS(id, options, custom_options, observed, stage, info, settings, batch, inbox,
               called_ns, dispatched_ns, started_ns, finished_ns, completion, probe, finishes_itself,
-              error, timing, counters, kept, lane, latch, request, stop, cancellation);
+              error, timing, counters, kept, lane, latch, request, stop, cancellation, steps,
+              input_shapes);
 };
 
 struct ExecuteResult {
@@ -26,7 +27,7 @@ struct ExecuteResult {
 struct ExecutionRecord {
   IFRT_FIELDS(id, execution_id, executable, launch_id, custom_options, start_ns, dispatch_ns,
               queue_ns, run_ns, counters, error, estimated, batch_size, shared_ns, device_times,
-              process_index, request_id, devices, first_run);
+              process_index, request_id, devices, first_run, outcome, input_shapes, held_ns);
 };
 
 // method.cc. A fast function takes `self` first, and gives an empty object if it has done nothing.

@@ -7,12 +7,13 @@ from typing import Any
 
 from ifrt_py.backend import Timing
 from ifrt_py.core import native
-from ifrt_py.core.outcomes import error_text
+from ifrt_py.core.outcomes import error_text, outcome_of
 from ifrt_py.core.record import DeviceTime, ExecutionRecord
 from ifrt_py.runtime.execution.info import ExecutableInfo
-from ifrt_py.runtime.execution.member import Member, counters_of, state_of
 from ifrt_py.runtime.execution.state import Execution
 from ifrt_py.runtime.execution.timing import best_timing, timing_so_far
+from ifrt_py.runtime.outbox import MAX_PENDING
+from ifrt_py.runtime.request import Request, Step
 
 
 class _NoCounters(dict[str, int | float]):
@@ -27,13 +28,13 @@ class _NoCounters(dict[str, int | float]):
 NO_COUNTERS = _NoCounters()
 
 
-def plain_records(ready: list[ExecutionRecord], limit: int) -> Any:
+def plain_records(ready: list[ExecutionRecord]) -> Any:
     """A `PlainRecords` of cpp/records.cc that adds to `ready`, or None without the extension."""
     if (extension := native.extension()) is None:
         return None
     plain = extension.PlainRecords()
-    plain.ready, plain.limit, plain.offset = ready, limit, epoch_offset()
-    plain.no_counters = NO_COUNTERS
+    plain.ready, plain.limit, plain.offset = ready, MAX_PENDING, epoch_offset()
+    plain.no_counters, plain.ok = NO_COUNTERS, "ok"
     return plain
 
 
@@ -65,6 +66,7 @@ def _records(
     called, dispatched, run = execution.called_ns, execution.dispatched_ns or start, end - start
     counters = _sum(execution.counters, counters)
     error = None if execution.error is None else error_text(execution.error)
+    outcome = outcome_of(execution.error)
     device_times = tuple(
         DeviceTime(device, began + offset, ended - began, collective)
         for device, (began, ended, collective) in zip(info.devices, devices, strict=False)
@@ -72,11 +74,15 @@ def _records(
     )
 
     def record_of(
-        request: Member | Execution, waited: int, share: int, counters: Mapping[str, int | float]
+        number: int,
+        request: Request | Execution,
+        whole: Request | None,
+        waited: int,
+        share: int,
+        counters: Mapping[str, int | float],
     ) -> ExecutionRecord:
-        whole = state_of(request) if isinstance(request, Member) else request.request
         return ExecutionRecord(
-            id=request.id,
+            id=number,
             execution_id=execution.id,
             executable=info.name,
             launch_id=request.options.launch_id,
@@ -89,27 +95,32 @@ def _records(
             counters=counters,
             error=error,
             estimated=estimated,
-            batch_size=len(execution.requests or (execution,)),
+            batch_size=len(execution.batch or (execution,)),
             shared_ns=run - share,
             device_times=device_times,
             process_index=info.process_index,
-            request_id=whole.id if whole else None,
+            request_id=whole.request_id if whole else None,
             devices=info.devices,
             first_run=info.first_id == execution.id,
+            outcome=outcome,
+            input_shapes=execution.input_shapes or (),
+            held_ns=waited,
         )
 
-    if (requests := execution.requests) is None:
-        return [record_of(execution, 0, run, counters)]
-    weights = [request.weight for request in requests]
+    if (steps := execution.steps) is None:
+        return [record_of(execution.id, execution, execution.request, 0, run, counters)]
+    weights = [step.request.weight for step in steps]
     counted = {name: _shares(amount, weights) for name, amount in counters.items()}
     return [
         record_of(
-            request,
-            max(called - request.received_ns, 0),
+            step.id,
+            step.request,
+            step.whole,
+            max(called - step.waiting_since_ns, 0),
             share,
-            _sum({name: shares[index] for name, shares in counted.items()}, counters_of(request)),
+            _sum({name: shares[index] for name, shares in counted.items()}, step.counters),
         )
-        for index, (request, share) in enumerate(zip(requests, _shares(run, weights), strict=True))
+        for index, (step, share) in enumerate(zip(steps, _shares(run, weights), strict=True))
     ]
 
 
@@ -122,25 +133,26 @@ def _shares(amount: Any, weights: list[int]) -> list[Any]:
     return [high - low for low, high in edges]
 
 
-def record_of_failure(
-    info: ExecutableInfo, request: Member, error: BaseException
-) -> ExecutionRecord:
+def record_of_failure(info: ExecutableInfo, step: Step, error: BaseException) -> ExecutionRecord:
     """The record of a request that was never launched."""
+    waited = time.monotonic_ns() - step.waiting_since_ns
     return ExecutionRecord(
-        id=request.id,
+        id=step.id,
         execution_id=None,
         executable=info.name,
-        launch_id=request.options.launch_id,
-        custom_options=request.custom_options,
-        start_ns=request.received_ns + epoch_offset(),
+        launch_id=step.request.options.launch_id,
+        custom_options=step.request.custom_options,
+        start_ns=step.waiting_since_ns + epoch_offset(),
         dispatch_ns=0,
-        queue_ns=time.monotonic_ns() - request.received_ns,
+        queue_ns=waited,
         run_ns=0,
         counters=NO_COUNTERS,
         error=error_text(error),
         process_index=info.process_index,
-        request_id=state_of(request).id,
+        request_id=step.whole.request_id,
         devices=info.devices,
+        outcome=outcome_of(error),
+        held_ns=waited,
     )
 
 

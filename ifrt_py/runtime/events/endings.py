@@ -2,70 +2,83 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 from ifrt_py.core.events import RequestEnd
-from ifrt_py.core.outcomes import Outcome
-from ifrt_py.runtime.execution.request_state import RequestState
+from ifrt_py.runtime.request import Ending
 
-Ending: TypeAlias = tuple[RequestState, int, Outcome, str | None, bool]
-"""A request, when it ended on the monotonic clock, how, the error, and whether that is final."""
-
-MAX_UNDECIDED = 65_536
+MAX_PROVISIONAL = 65_536
 PATIENCE_NS = 10**9
 
 
 class Endings:
     """Holds back an end that may change: the caller may wait again, or launch another step.
 
-    It stands once the request has had no work for `PATIENCE_NS`. A later change is a revision.
+    The end becomes final once the request has had no work for `PATIENCE_NS`. A change after that
+    is a revision. Holding it here spares every exporter a table of its own.
     """
 
-    def __init__(self, process_index: int) -> None:
-        self._process_index = process_index
-        self._undecided: dict[int, tuple[int, Ending]] = {}  # the longest idle first
+    def __init__(self) -> None:
+        self._provisional: dict[int, tuple[int, Ending]] = {}  # the longest idle first
 
     def __bool__(self) -> bool:
-        return bool(self._undecided)
+        return bool(self._provisional)
 
-    def decide(self, news: Sequence[Ending], busy: Iterable[int], *, now: bool) -> list[Ending]:
-        """The ends that stand; with `now`, all. `busy` has the requests with work in progress."""
-        decided, undecided, moment = [], self._undecided, time.monotonic_ns()
+    def final(
+        self, news: Sequence[Ending], *, busy: Iterable[int], at_once: Sequence[object]
+    ) -> list[Ending]:
+        """Takes the latest ends, and gives those that are final.
+
+        `busy` has the requests with work in progress. `at_once` has the clients whose requests'
+        ends must not be held back any longer; None among them stands for all.
+        """
+        final, held, now = [], self._provisional, time.monotonic_ns()
         for ending in news:
-            if undecided:
-                undecided.pop(ending[0].id, None)
-            if ending[4]:
-                decided.append(ending)
+            if held:
+                held.pop(ending.request.request_id, None)
+            if ending.is_final:
+                final.append(ending)
             else:
-                undecided[ending[0].id] = moment, ending
-        for request_id in busy if undecided else ():
-            if request_id in undecided:
-                undecided[request_id] = moment, undecided.pop(request_id)[1]
-        due: list[int] = []
-        for request_id, (since, _) in undecided.items():
-            is_full = len(undecided) - len(due) > MAX_UNDECIDED
-            if not (now or is_full or moment - since > PATIENCE_NS):
+                held[ending.request.request_id] = now, ending
+        for request_id in busy if held else ():
+            if request_id in held:
+                held[request_id] = now, held.pop(request_id)[1]
+        due: dict[int, None] = {}
+        for request_id, (since, _) in held.items():
+            if len(held) - len(due) <= MAX_PROVISIONAL and now - since <= PATIENCE_NS:
                 break
-            due.append(request_id)
-        return decided + [undecided.pop(request_id)[1] for request_id in due]
+            due[request_id] = None
+        for client in at_once:
+            due |= dict.fromkeys(ending.request.request_id for ending in self.provisional(client))
+        return final + [held.pop(request_id)[1] for request_id in due]
 
-    def undecided(self) -> list[Ending]:
-        return [ending for _, ending in self._undecided.values()]
+    def provisional(self, client: object) -> list[Ending]:
+        """The ends that are held back, of the requests that concern `client`, or of all."""
+        return [e for _, e in self._provisional.values() if concerns(e.request.clients, client)]
 
-    def event(self, ending: Ending, offset: int) -> RequestEnd:
-        request, end_ns, outcome, error, _ = ending
-        fields = (
-            request.id,
-            request.custom_options,
-            request.start_ns + offset,
-            end_ns - request.start_ns,
-            outcome,
-            error,
-            request.executable,
-            request.executions,
-            request.is_scope,
-            request.is_reported,
-            self._process_index,
-            request.parent_id,
-        )
-        return tuple.__new__(RequestEnd, fields)  # at half the cost of its constructor
+
+def concerns(used: Sequence[object], client: object) -> bool:
+    """Whether the observers of `client` hear of work that has used these clients.
+
+    Work that has used none may matter to anyone, and those of the whole process hear of all.
+    """
+    return client is None or not used or client in used
+
+
+def event_of(ending: Ending, offset: int, is_revision: bool) -> RequestEnd:
+    """`offset` leads from the monotonic clock to the Unix epoch."""
+    request, end_ns, outcome, error, _ = ending
+    fields = (
+        request.request_id,
+        request.custom_options,
+        request.received_ns + offset,
+        end_ns - request.received_ns,
+        outcome,
+        error,
+        request.executable,
+        request.executions,
+        request.is_scope,
+        is_revision,
+        0,  # the process, which depends on who observes
+        request.parent_id,
+    )
+    return tuple.__new__(RequestEnd, fields)  # at half the cost of its constructor

@@ -1,261 +1,276 @@
-"""Follows a client's executions to their end, off the callers' threads, and hands out records."""
+"""The one thread that follows executions and requests to their end, and hands out the events."""
 
 import contextlib
+import functools
 import logging
-import operator
 import os
 import queue
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import threading
+from collections.abc import Iterator, Sequence
 
-from ifrt_py.core.events import Compile, Event
-from ifrt_py.core.record import ExecutionRecord
+from ifrt_py.core.events import Event, RequestEnd
+from ifrt_py.runtime.compiles import COMPILES, NotedCompile
 from ifrt_py.runtime.events import accounting
+from ifrt_py.runtime.events.collector import LAUNCH_ORDER, Collected, Collector
 from ifrt_py.runtime.events.delivery import Delivery
-from ifrt_py.runtime.events.endings import Ending, Endings
-from ifrt_py.runtime.execution import timing
-from ifrt_py.runtime.execution.client_state import ClientState, Hooks, LaunchHook
-from ifrt_py.runtime.execution.info import ExecutableInfo
-from ifrt_py.runtime.execution.member import Member, next_id, state_of
-from ifrt_py.runtime.execution.request_state import OBSERVED
-from ifrt_py.runtime.execution.state import Execution
+from ifrt_py.runtime.events.endings import Endings, event_of
+from ifrt_py.runtime.execution.client_state import ClientState, open_clients
+from ifrt_py.runtime.request import ENDINGS, Ending
 from ifrt_py.system.latch import Latch
-from ifrt_py.system.once import once
 from ifrt_py.system.threads import OwnThread
 
-MAX_PENDING = 262_144
 PERIOD_SECONDS = 0.02
 
-_LAUNCH_ORDER = operator.attrgetter("execution_id")
-_Item = TypeVar("_Item")
-_Delivery = TypeVar("_Delivery", bound=Delivery)
 
-
-class _Question(Latch):
-    """Opens once the recorder has looked.
+class _FlushRequest(Latch):
+    """Opens once the recorder's thread has handed out all that had ended when it was made.
 
     Attributes:
-        decides: Whether ends that could still change are to stand.
-        in_progress: If it is a list, it gets what has not ended.
+        client: Whose observers ask; None for those of the whole process.
+        finalizes: Whether outcomes that could still change become final.
+        in_progress: If it is a list, it gets the events of what has not ended.
     """
 
-    decides = False
-    in_progress: list[Event] | None = None
+    def __init__(
+        self,
+        client: ClientState | None,
+        *,
+        finalizes: bool = False,
+        in_progress: list[Event] | None = None,
+    ) -> None:
+        super().__init__()
+        self.client, self.finalizes, self.in_progress = client, finalizes, in_progress
 
 
 class Recorder:
-    """Exists while a client has observers. Only its own thread, which no Ctrl-C reaches, takes
-    anything from its lists.
+    """Its thread runs while the process has observers.
 
-    Attributes:
-        pending: Executions that have been launched. Their callers append them.
-        plain_records: Where the fast path leaves the records of what finished inside its call.
+    Only that thread takes anything from the inboxes, and no Ctrl-C reaches it, so none is lost.
+    A method that takes a client takes None for the whole process.
     """
 
-    __slots__ = ("__dict__", "hooks", "plain_records")  # those that the fast path reads
+    def __init__(self) -> None:
+        self._missed_by_parent = False
+        self._reset()
 
-    def __init__(self, client: ClientState) -> None:
-        self.pending: list[Execution] = []
-        self.hooks: Hooks = ()
-        self._client = client
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # held to replace the two tuples, or the thread
         self._deliveries: tuple[Delivery, ...] = ()
-        self._ready: list[ExecutionRecord] = []
-        self._unlaunched: list[tuple[int, ExecutionRecord, Member]] = []
-        self._unfinished: list[Execution] = []
-        self._ends: list[Ending] = []
-        self._compiles: list[Compile] = []
-        self._endings = Endings(client.backend.process_index)
-        self._asked: queue.SimpleQueue[_Question] = queue.SimpleQueue()
-        self._stopped = False
-        self.plain_records = accounting.plain_records(self._ready, MAX_PENDING)
-        self._thread = OwnThread(self._serve, "ifrt-record")
-        _watch_forks()
+        self._collectors: tuple[Collector, ...] = ()
+        self._thread: OwnThread | None = None
+        self._endings = Endings()
+        self._asked: queue.SimpleQueue[_FlushRequest] = queue.SimpleQueue()
+        ENDINGS.reset()
+        COMPILES.reset()
 
-    @staticmethod
-    def subscribe(
-        client: ClientState,
-        kind: type[_Delivery],
-        observer: Callable[[Any], object],
-        hook: LaunchHook | None,
-    ) -> _Delivery:
-        """See `Client.observe`."""
-        if kind.takes_events and (earlier := client.recorder) is not None:
-            earlier.collect()  # ends carry no id that would show them to be older
-        with client.lock:
-            self = client.recorder if isinstance(client.recorder, Recorder) else Recorder(client)
-            delivery = kind(observer, hook, client, self._unsubscribe)
+    # Who observes what
+
+    def add(self, delivery: Delivery) -> None:
+        """Gives `delivery` the events of all later work that it covers."""
+        clients, prepared = _clients(delivery.client), set()  # type: ignore[var-annotated]
+        for client in clients:
+            client.expect_observers(prepared)
+        with self._lock:
+            delivery.start(self._remove)
             self._set_deliveries(*self._deliveries, delivery)
-        return delivery
+        for client in _clients(delivery.client):
+            client.expect_observers(prepared)  # what was compiled meanwhile
 
-    def has_room(self, count: int) -> bool:
-        """Whether `count` more records can wait. If not, they are counted as dropped."""
-        if len(self.pending) + len(self._unlaunched) < MAX_PENDING:
-            return True
+    def note_new_client(self, client: ClientState) -> None:
+        with self._lock:
+            self._set_deliveries(*self._deliveries)
+            is_missed, self._missed_by_parent = self._missed_by_parent, False
+        if is_missed and client.inbox is None:
+            warn_of_fork()
+
+    def close_all_of(self, client: ClientState | None) -> None:
+        """Closes the subscriptions to just that client, or those to the whole process."""
         for delivery in self._deliveries:
-            delivery.count_dropped(count)
-        return False
+            if delivery.client is client:
+                delivery.close()
+            elif client is not None and delivery.covers([client]):
+                delivery.wait_while_it_advances()
 
-    def add_unlaunched(self, info: ExecutableInfo, request: Member, error: BaseException) -> None:
-        """See `LoadedExecutable.record_failure`. It runs no user's code, so a lock may be held."""
-        if self.has_room(1):
-            record = accounting.record_of_failure(info, request, error)
-            self._unlaunched.append((next_id(), record, request))
+    def after_fork(self) -> None:
+        """The child has none of the threads, and the subscriptions stay the parent's."""
+        self._missed_by_parent |= any(delivery.client is None for delivery in self._deliveries)
+        self._reset()
 
-    def add_end(self, ending: Ending) -> None:
-        if len(self._ends) < MAX_PENDING:
-            self._ends.append(ending)
-        elif not ending[0].executions:
-            for delivery in self._deliveries:
-                delivery.count_dropped(int(delivery.takes_events))
-
-    def add_compile(self, event: Compile) -> None:
-        if len(self._compiles) < MAX_PENDING:
-            self._compiles.append(event._replace(process_index=self._client.backend.process_index))
-
-    def in_progress(self) -> list[Event]:
-        """Queues what has finished, and gives the events of the rest as they stand."""
-        question = _Question()
-        question.in_progress = found = list[Event]()
-        self._ask(question)
-        return found
-
-    def collect(self, *, wait: bool = False) -> None:
-        """Queues the records of what has finished; with `wait`, of all that was launched."""
-        self._ask(_Question())
-        if wait:
-            running = self._unfinished
-            for execution in running:
-                execution.watch().wait()
-            if running or self._endings:
-                self.decide()
-
-    def close(self) -> None:
-        for delivery in self._deliveries:
-            delivery.close()
-
-    def decide(self) -> None:
-        """Queues what has finished, and lets the ends that could still change stand."""
-        question = _Question()
-        question.decides = True
-        self._ask(question)
-
-    def _ask(self, question: _Question) -> None:
-        self._asked.put(question)
-        if not self._stopped and not self._thread.is_current():
-            question.wait()
-
-    def _unsubscribe(self, delivery: Delivery) -> None:
-        self.decide()
-        with self._client.lock:
+    def _remove(self, delivery: Delivery) -> None:
+        self.finalize_outcomes(delivery.client)
+        with self._lock:
             self._set_deliveries(*(other for other in self._deliveries if other is not delivery))
 
     def _set_deliveries(self, *deliveries: Delivery) -> None:
         self._deliveries = deliveries
-        self.hooks = tuple((d.hook, d.count_error) for d in deliveries if d.hook is not None)
-        if deliveries or self._client.recorder is self:
-            self._client.recorder = self if deliveries else None
-            if any(delivery.takes_events for delivery in deliveries):
-                OBSERVED[self._client] = None
-            else:
-                OBSERVED.pop(self._client, None)
+        known = {collector.client(): collector for collector in self._collectors}
+        for client in open_clients():
+            if client not in known and any(each.covers([client]) for each in deliveries):
+                known[client] = collector = Collector(client)
+                self._collectors += (collector,)
+        for collector in self._collectors:
+            collector.attach([each for each in deliveries if collector.is_covered_by(each)])
+        self._collectors = tuple(each for each in self._collectors if each.deliveries)
+        ENDINGS.is_read = COMPILES.is_read = any(each.takes_events for each in deliveries)
+        if deliveries and self._thread is None:
+            self._thread = OwnThread(self._serve, "ifrt-record")
+
+    # Asking its thread
+
+    def flush(self, client: ClientState | None) -> None:
+        """Waits for the work in flight, and queues its events for the observers."""
+        for each in _clients(client):
+            each.wait()
+        if client is not None and client.inbox is None:
+            return
+        self._ask(_FlushRequest(client))
+        running = [e for collector in self._collectors_of(client) for e in collector.unfinished]
+        for execution in running:
+            execution.watch().wait()
+        if running or self._endings:
+            self.finalize_outcomes(client)
+
+    def finalize_outcomes(self, client: ClientState | None) -> None:
+        """Queues the events of what has ended. Outcomes that could still change become final."""
+        self._ask(_FlushRequest(client, finalizes=True))
+
+    def in_progress(self, client: ClientState | None) -> list[Event]:
+        """Queues the events of what has ended, and gives those of the rest as they stand."""
+        found: list[Event] = []
+        self._ask(_FlushRequest(client, in_progress=found))
+        return found
+
+    def _ask(self, request: _FlushRequest) -> None:
+        self._asked.put(request)
+        # Under the lock, the thread has either left or is sure to find the request.
+        with self._lock:
+            thread = self._thread
+            if thread is None:
+                self._take_asked()
+        if thread is not None and not thread.is_current():
+            request.wait()
+
+    # Its thread
 
     def _serve(self) -> None:
-        while not self._stopped:
+        is_last_round = False
+        while not is_last_round:
             asked = []
             with contextlib.suppress(queue.Empty):
                 asked.append(self._asked.get(timeout=PERIOD_SECONDS))
-            with self._client.lock:
-                self._stopped = self._client.recorder is not self
-            asked += [self._asked.get() for _ in range(self._asked.qsize())]
-            self._publish(asked)
-            for question in asked:
-                question.open()
+            with self._lock:
+                asked += self._take_asked()
+                self._collectors = tuple(each for each in self._collectors if not each.is_done)
+                if is_last_round := not self._deliveries:
+                    self._thread, self._endings = None, Endings()
+                    ENDINGS.reset()
+                    COMPILES.reset()
+            try:
+                if not is_last_round:
+                    self._publish(asked)
+            except BaseException:  # whoever flushes later would wait for ever
+                with contextlib.suppress(Exception):  # a handler of the log is anyone's code
+                    for delivery in self._deliveries:
+                        delivery.count_dropped(1)
+                    logging.getLogger("ifrt_py").exception("the recorder lost some events")
+            for request in asked:
+                request.open()
 
-    def _publish(self, asked: list[_Question]) -> None:
+    def _take_asked(self) -> list[_FlushRequest]:
+        return [self._asked.get() for _ in range(self._asked.qsize())]
+
+    def _publish(self, asked: Sequence[_FlushRequest]) -> None:
         offset = accounting.epoch_offset()
-        if self.plain_records is not None:
-            self.plain_records.offset = offset
         # The ends first: all that a request waited for is then among the records.
-        ends, compiles, steps = _drain(self._ends), _drain(self._compiles), list[Ending]()
-        records, unlaunched = _drain(self._ready), _drain(self._unlaunched)
-        if executions := [*self._unfinished, *_drain(self.pending)]:
-            records += self._records_of(executions, offset, steps)
-            records.sort(key=_LAUNCH_ORDER)
-        oldest = min(map(_LAUNCH_ORDER, records), default=0)
-        for delivery in self._deliveries:
-            first = delivery.first_id
-            delivery.offer(compiles if delivery.takes_events else ())
-            delivery.offer(
-                records if oldest > first else [r for r in records if _LAUNCH_ORDER(r) > first]
-            )
-            own = [(record, member) for number, record, member in unlaunched if number > first]
-            delivery.offer(
-                [record for record, _ in own],
-                [(m.context, m.id, m.custom_options, state_of(m)) for _, m in own],
-            )
-        decides = any(question.decides for question in asked)
-        self._publish_ends(self._endings.decide(steps + ends, self._busy(), now=decides), offset)
-        for question in asked:
-            if question.in_progress is not None:
-                question.in_progress += self._so_far(offset)
-
-    def _publish_ends(self, endings: list[Ending], offset: int) -> None:
-        events = []
-        for ending in endings:
-            events.append(self._endings.event(ending, offset))
-            ending[0].is_reported = not ending[0].is_scope  # a scope ends once, for all clients
+        ends, compiles, lost_ends = ENDINGS.take(), COMPILES.take(), ENDINGS.take_dropped()
+        collected = {collector: collector.collect(offset) for collector in self._collectors}
+        endings = self._endings.final(
+            [*(ending for found in collected.values() for ending in found.endings), *ends],
+            busy=(number for collector in collected for number in collector.busy_requests()),
+            at_once=[request.client for request in asked if request.finalizes],
+        )
+        events = [event_of(ending, offset, ending.request.note_reported()) for ending in endings]
         for delivery in self._deliveries:
             if delivery.takes_events:
-                requests = [ending[0] for ending in endings] if delivery.hook else []
-                delivery.offer(events, [(r.context, r.id, r.custom_options, r) for r in requests])
+                self._offer_compiles(delivery, compiles)
+            own = [found for each, found in collected.items() if delivery in each.deliveries]
+            _offer_records(delivery, own)
+            if delivery.takes_events:
+                self._offer_ends(delivery, endings, events)
+                delivery.count_dropped(lost_ends)
+        for request in asked:
+            if request.in_progress is not None:
+                request.in_progress += self._so_far(request.client, offset)
 
-    def _records_of(
-        self, executions: list[Execution], offset: int, steps: list[Ending]
-    ) -> list[ExecutionRecord]:
-        """Adds to `steps` the ends of the requests that have no other."""
-        records: list[ExecutionRecord] = []
-        unfinished = []
-        timing.finish_timed(executions)
-        for execution in executions:
-            try:
-                if not execution.is_finished:
-                    unfinished.append(execution)
-                    execution.watch()  # a probe never tells of a failure
-                    continue
-                records += (own := accounting.records_of(execution, offset, self.plain_records))
-                for member in execution.requests or ():
-                    if not (request := state_of(member)).is_held:
-                        end, error = own[0].start_ns + own[0].total_ns - offset, own[0].error
-                        steps.append((request, end, "failed" if error else "ok", error, False))
-            except Exception:  # a backend's nonsense must not stop the records of the others
-                logging.getLogger("ifrt_py").exception("%r has no record", execution)
-                for delivery in self._deliveries:
-                    delivery.count_dropped(len(execution.members))
-        self._unfinished = unfinished
-        return records
+    def _offer_compiles(self, delivery: Delivery, compiles: Sequence[NotedCompile]) -> None:
+        index = self._process_index(delivery.client)
+        delivery.offer(
+            [
+                noted.event._replace(process_index=index)
+                for noted in compiles
+                if noted.id > delivery.first_id and delivery.covers(noted.clients)
+            ]
+        )
 
-    def _busy(self) -> Iterator[int]:
-        """The requests that have work in a queue or in flight."""
-        yield from (state_of(member).id for member in self._client.queued.copy().values())
-        for execution in self._unfinished:
-            yield execution.request.id if execution.request else 0
-            yield from (state_of(member).id for member in execution.requests or ())
+    def _offer_ends(
+        self, delivery: Delivery, endings: Sequence[Ending], events: Sequence[RequestEnd]
+    ) -> None:
+        own = [
+            (ending.request, event)
+            for ending, event in zip(endings, events, strict=True)
+            if ending.end_ns >= delivery.started_ns and delivery.covers(ending.request.clients)
+        ]
+        index = self._process_index(delivery.client)
+        delivery.offer(
+            [event._replace(process_index=index) if index else event for _, event in own],
+            [(r.context, r.request_id, r.custom_options, r) for r, _ in own if delivery.hook],
+        )
 
-    def _so_far(self, offset: int) -> Iterator[Event]:
-        for execution in self._unfinished:
-            with contextlib.suppress(Exception):  # it is logged when it ends
-                yield from accounting.records_so_far(execution, offset)
-        yield from (self._endings.event(ending, offset) for ending in self._endings.undecided())
+    def _so_far(self, client: ClientState | None, offset: int) -> Iterator[Event]:
+        for collector in self._collectors_of(client):
+            yield from collector.records_so_far(offset)
+        for ending in self._endings.provisional(client):
+            event = event_of(ending, offset, ending.request.is_reported)
+            yield event._replace(process_index=self._process_index(client))
 
+    def _collectors_of(self, client: ClientState | None) -> list[Collector]:
+        return [each for each in self._collectors if client is None or each.client() is client]
 
-@once
-def _watch_forks() -> None:
-    """A child has no recorder's thread, so the ends of its requests would only pile up."""
-    os.register_at_fork(after_in_child=OBSERVED.clear)
+    def _process_index(self, client: ClientState | None) -> int:
+        return max((each.process_index for each in self._collectors_of(client)), default=0)
 
 
-def _drain(items: list[_Item]) -> list[_Item]:
-    """Takes what a list holds now, while other threads append to it."""
-    taken = items[:]
-    del items[: len(taken)]
-    return taken
+RECORDER = Recorder()
+
+
+@functools.cache
+def _warn_of_fork_once(process: int) -> None:
+    logging.getLogger("ifrt_py").warning(
+        "process %d was forked, and its parent's ledgers and exporters do not see its work; "
+        "make its own after the fork, or run the program under ifrt record",
+        process,
+    )
+
+
+def warn_of_fork() -> None:
+    """A server that opens its ledger and then forks its workers would lose all in silence."""
+    _warn_of_fork_once(os.getpid())
+
+
+def _clients(client: ClientState | None) -> list[ClientState]:
+    return open_clients() if client is None else [client]
+
+
+def _offer_records(delivery: Delivery, collected: Sequence[Collected]) -> None:
+    first, records = delivery.first_id, [r for found in collected for r in found.records]
+    if len(collected) > 1:
+        records.sort(key=LAUNCH_ORDER)
+    if min(map(LAUNCH_ORDER, records), default=0) <= first:
+        records = [record for record in records if LAUNCH_ORDER(record) > first]
+    delivery.offer(records)
+    own = [each for found in collected for each in found.unlaunched if each.id > first]
+    delivery.offer(
+        [record for _, record, _ in own],
+        [(s.request.context, s.id, s.request.custom_options, s.whole) for _, _, s in own],
+    )
+    delivery.count_dropped(sum(found.dropped for found in collected))

@@ -1,60 +1,36 @@
 """What a client shares with its executables."""
 
 import collections
-import contextlib
 import enum
-import math
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from ifrt_py.backend import Backend
+from ifrt_py.backend import Backend, Tracer
 from ifrt_py.backend.registry.settings import Settings
+from ifrt_py.backend.tracer import with_defaults
 from ifrt_py.core import native
-from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.errors import FailedPreconditionError
-from ifrt_py.core.events import Event
 from ifrt_py.runtime.execution.in_flight import InFlight
-from ifrt_py.runtime.execution.info import ExecutableInfo
-from ifrt_py.runtime.execution.member import Member
-from ifrt_py.runtime.execution.request_state import RequestState
-from ifrt_py.runtime.execution.state import FORKED, Execution
+from ifrt_py.runtime.execution.inbox import Inbox
+from ifrt_py.runtime.execution.state import FORKED
+from ifrt_py.runtime.request import Request
 from ifrt_py.system import reentry
 
 MAX_DROPPED = 64
 _POLL_SECONDS = 0.001
 _Result = TypeVar("_Result")
 
-DROPPED: "collections.deque[ClientState]" = collections.deque(maxlen=MAX_DROPPED)
-
-RequestHook: TypeAlias = Callable[[int, CustomOptions], object]
-LaunchHook: TypeAlias = Callable[[int, CustomOptions, RequestState | None, Any], object]
-"""As a `RequestHook`, and then the request and the execution."""
-Hooks: TypeAlias = tuple[tuple[LaunchHook, Callable[[BaseException], None]], ...]
-"""Each hook, with the function that takes its errors."""
+_alive: "weakref.WeakKeyDictionary[ClientState, None]" = weakref.WeakKeyDictionary()
+_dropped: "collections.deque[ClientState]" = collections.deque(maxlen=MAX_DROPPED)
 
 
-class Recorder(Protocol):
-    """Takes the executions of a client that has observers."""
+class Measurable(Protocol):
+    """Code that has to get ready before it can time itself."""
 
-    hooks: Hooks
-    pending: list[Execution]
-
-    def has_room(self, count: int) -> bool: ...
-
-    def add_unlaunched(
-        self, info: ExecutableInfo, request: Member, error: BaseException
-    ) -> None: ...
-
-    def collect(self, *, wait: bool = False) -> None: ...
-
-    def decide(self) -> None: ...
-
-    def in_progress(self) -> list[Event]: ...
-
-    def close(self) -> None: ...
+    def expect_observers(self) -> None: ...
 
 
 class Phase(enum.Enum):
@@ -65,31 +41,33 @@ class Phase(enum.Enum):
 
 
 class ClientState:
-    """Whether the client is open, what it has in progress, and who observes it.
+    """Whether a client is open, and what it has in progress. It is `Client.runtime`.
+
+    Executables hold this and not the `Client`, so it lives for as long as any of them does.
 
     Attributes:
+        backend: The client's backend.
         refusal: Why calls are refused, or None while it is open.
         queued: The requests that its queues hold, by id.
-        turns: Held by a synchronous `run`, for `Backend.max_concurrent_runs`.
-        lock: Held to change `phase` or `recorder`.
+        inbox: Set by the recorder while the client has observers.
     """
 
     # The fast path reads these two on each call, and slots are quicker.
-    __slots__ = ("__dict__", "__weakref__", "recorder", "refusal")
+    __slots__ = ("__dict__", "__weakref__", "inbox", "refusal")
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend, self.settings = backend, settings
         self.phase = Phase.OPEN
         self.refusal: str | None = None
-        self._calls: list[int] = []  # the thread of each call in progress, off the fast path
+        self.inbox: Inbox | None = None
         self.in_flight = InFlight()
-        self.queued: dict[int, Member] = {}
-        self.executables = weakref.WeakSet[Any]()
-        self.recorder: Recorder | None = None
-        limit = backend.max_concurrent_runs
-        self.turns = threading.Semaphore(limit) if limit else contextlib.nullcontext()
-        self.lock = threading.RLock()
+        self.queued: dict[int, Request] = {}
+        self._calls: list[int] = []  # the thread of each call in progress, off the fast path
+        self._code = weakref.WeakSet[Measurable]()
+        self._lock = threading.RLock()
+        backend.turns  # noqa: B018 - made now, before two threads can race to make it
         settings.clients.add(self)
+        _alive[self] = None
 
     def call(
         self, subject: str, work: Callable[..., _Result], /, *args: Any, **kwargs: Any
@@ -108,30 +86,41 @@ class ClientState:
         if self.refusal is not None:
             raise FailedPreconditionError(f"{subject}: {self.refusal}")
 
-    def tell_of_observers(self, executable: Any) -> None:
-        """Calls its `expect_observers` whenever the client gains one, and now if it has any."""
-        with self.lock:
-            self.executables.add(executable)
-        if self.recorder is not None:
-            executable.expect_observers()
+    def start_trace(self) -> Tracer:
+        """Starts the backend's tracer."""
+        return with_defaults(self.call("start_trace", self.backend.start_trace))
 
-    def flush(self) -> None:
-        """Waits for the work in flight, and queues its records for the observers."""
+    # Observers
+
+    def tell_of_observers(self, code: Measurable) -> None:
+        """Calls its `expect_observers` whenever the client gains one, and now if it has any."""
+        with self._lock:
+            self._code.add(code)
+        if self.inbox is not None:
+            code.expect_observers()
+
+    def expect_observers(self, prepared: set[Measurable]) -> None:
+        """Tells all its code that is not yet `prepared`, and adds that code to the set."""
+        with self._lock:
+            unprepared = set(self._code) - prepared
+        for code in unprepared:
+            code.expect_observers()
+            prepared.add(code)
+
+    # The end of its life. `lifetime.close` takes these steps in order.
+
+    def wait(self) -> None:
+        """Waits for the work in flight."""
         self._check_can_wait()
         self.in_flight.wait()
-        if (recorder := self.recorder) is not None:
-            recorder.collect(wait=True)
 
-    def close(self, reason: str, patience: float = math.inf) -> None:
-        """Refuses new calls, finishes the old, delivers their records, and closes the backend.
+    def stop_calls(self, reason: str, patience: float) -> bool:
+        """Refuses new calls, and says whether the old ones return within `patience` seconds.
 
-        If a call outlasts `patience` seconds, or is this thread's own, as under a signal handler,
-        the last step is left to a later `close` or to the exit.
+        A call that is this thread's own, as under a signal handler, cannot.
         """
-        if self.phase in (Phase.CLOSED, Phase.FORKED):
-            return
         self._check_can_wait()
-        with self.lock:
+        with self._lock:
             if self.phase is Phase.OPEN:
                 self.phase, self.refusal = Phase.CLOSING, reason
                 self.settings.clients.discard(self)
@@ -143,12 +132,11 @@ class ClientState:
             and time.monotonic() < deadline
         ):
             time.sleep(_POLL_SECONDS)
-        is_idle = not threads
-        self.flush()
-        if is_idle and (recorder := self.recorder) is not None:
-            recorder.close()
-        with self.lock:
-            if not is_idle or self.phase is Phase.CLOSED:
+        return not threads
+
+    def close_backend(self) -> None:
+        with self._lock:
+            if self.phase is Phase.CLOSED:
                 return
             self.phase = Phase.CLOSED
         self.backend.close()
@@ -160,7 +148,7 @@ class ClientState:
         # Its arrays may still be in use, so its backend cannot be closed before the exit.
         if self.phase is Phase.OPEN:
             self.settings.clients.discard(self)
-            DROPPED.append(self)
+            _dropped.append(self)
 
     def _calling_threads(self) -> list[int]:
         extension = native.extension()
@@ -174,3 +162,14 @@ class ClientState:
                 "a host callback or a kernel cannot wait for its own client, as it would wait for "
                 "itself; call wait, flush or close after the execution, or from another thread"
             )
+
+
+def all_clients() -> list[ClientState]:
+    """Also the closed and the dropped. The newest is first, as one may be built on another."""
+    alive = (reference() for reference in reversed(_alive.keyrefs()))
+    return list(dict.fromkeys([*filter(None, alive), *_dropped]))
+
+
+def open_clients() -> list[ClientState]:
+    """The clients of this process that can still launch work or finish it, the newest first."""
+    return [client for client in all_clients() if client.phase in (Phase.OPEN, Phase.CLOSING)]

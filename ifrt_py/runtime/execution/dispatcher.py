@@ -1,18 +1,17 @@
-"""The way of a call: admit, commit, launch. cpp/dispatch.cc takes the same steps."""
+"""Launches a backend's executable."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from ifrt_py.backend.buffer_array import BufferArray, Contents, OpenArray
+from ifrt_py.core import dimensions
 from ifrt_py.core.array import Array
-from ifrt_py.core.custom_options import CustomOptions
-from ifrt_py.core.execute_options import ExecuteOptions
+from ifrt_py.core.record import Shapes, recorded_shapes
 from ifrt_py.runtime.execution import streams
 from ifrt_py.runtime.execution.arguments import Arguments
 from ifrt_py.runtime.execution.client_state import ClientState
 from ifrt_py.runtime.execution.info import ExecutableInfo
 from ifrt_py.runtime.execution.launcher import Launcher
-from ifrt_py.runtime.execution.member import Member
 from ifrt_py.runtime.execution.state import Execution
 
 
@@ -20,42 +19,27 @@ class Dispatcher(Launcher):
     """Launches one executable with one set of bound arguments."""
 
     def __init__(self, client: ClientState, info: ExecutableInfo, arguments: Arguments) -> None:
-        super().__init__(client, info, arguments.executable.devices)
+        specs = arguments.specs
+        shapes = recorded_shapes(s.shape for s in specs) if dimensions.are_fixed(specs) else None
+        super().__init__(client, info, arguments.executable.devices, shapes)
         self.arguments, self.backend = arguments, client.backend
         self.executable = arguments.executable
         self._outputs_checked = False
 
-    def execute(
-        self,
-        args: Sequence[Any],
-        options: ExecuteOptions,
-        custom_options: CustomOptions,
-        requests: tuple[Member, ...] | None,
-    ) -> tuple[list[Array], Execution]:
-        """Launches, and gives the future outputs. The caller is inside `ClientState.call`."""
-        arguments, recorder = self.arguments, self.client.recorder
-        hooks = recorder.hooks if recorder else ()  # before the id: see `Delivery.first_id`
-        settings, kept = self.client.settings.values, options.non_donatable_input_indices
-        execution = Execution(self.info, settings, options, custom_options, requests, recorder)
-
+    def _admit(self, args: Any, execution: Execution) -> tuple[Any, Sequence[Array]]:
+        arguments, kept = self.arguments, execution.options.non_donatable_input_indices
         checked = arguments.check_with_optional(args)
         donated = arguments.donated(checked, kept) if arguments.donatable or kept else ()
+        if execution.observed and self.input_shapes is None:
+            execution.input_shapes = self.shapes_of(checked)
+        return arguments.complete(checked, kept), donated
 
-        inputs = arguments.complete(checked, kept)
-        try:
-            execution.commit()
-            self.announce(execution, hooks)
-            try:
-                outputs = self._launch(inputs, execution)
-            except Exception as cause:
-                outputs = self.fail(execution, cause)
-            self.track(execution, outputs)
-        except BaseException as cause:
-            self.abandon(execution, cause)
-            raise
-        for array in donated:
-            array.delete()
-        return outputs, execution
+    @staticmethod
+    def shapes_of(args: Sequence[Any]) -> Shapes:
+        """For the record of a call with open shapes. It waits for no argument."""
+        return recorded_shapes(
+            arg.known_shape() if isinstance(arg, BufferArray) else arg.shape for arg in args
+        )
 
     def fail(self, execution: Execution, cause: Exception) -> list[Array]:
         """Finishes an execution whose launch raised, and gives outputs that carry the error."""
@@ -65,7 +49,7 @@ class Dispatcher(Launcher):
         failed = [Contents(producer=execution) for _ in self.executable.program.outputs]
         return streams.future_outputs(self.backend, self.executable, failed)
 
-    def _launch(self, inputs: Sequence[Array], execution: Execution) -> list[Array]:
+    def _run(self, inputs: Sequence[Array], execution: Execution) -> list[Array]:
         executable = self.executable
         if not executable.asynchronous:
             return streams.run_on_stream(self.client, executable, inputs, execution)

@@ -1,21 +1,21 @@
 """Sets up cpp/dispatch.cc, which makes the common calls with no Python code of ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ifrt_py.backend import Launch
+from ifrt_py.backend import Shortcut
 from ifrt_py.core import native
-from ifrt_py.core.ambient import AMBIENT, REQUEST, with_ambient
+from ifrt_py.core.ambient import AMBIENT, with_ambient
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.runtime.execution import inline
-from ifrt_py.runtime.execution.client_state import ClientState
 from ifrt_py.runtime.execution.dispatcher import Dispatcher
 from ifrt_py.runtime.execution.in_flight import MAX_LANES
 from ifrt_py.runtime.execution.launcher import Launcher
-from ifrt_py.runtime.execution.member import IDS
 from ifrt_py.runtime.execution.state import Stage
+from ifrt_py.runtime.ids import IDS
+from ifrt_py.runtime.request import REQUEST
 
 if (_extension := native.extension()) is not None:
     _extension.use_runtime(
@@ -31,11 +31,11 @@ if (_extension := native.extension()) is not None:
 
 
 def of(dispatcher: Dispatcher, is_flat: bool, unflatten: Callable[..., Any]) -> Any:
-    """A `FastPath`, or None if every call has to go through `Dispatcher.execute`.
+    """A `FastPath`, or None if every call has to go through `Launcher.launch`.
 
     `is_flat` says that each argument of the original function is a single array.
     """
-    client, arguments = dispatcher.client, dispatcher.arguments
+    arguments = dispatcher.arguments
     executable, bound = arguments.executable, arguments.bound
     # A bound array that the program donates has to be copied for each call.
     copies_bound = any(index < len(bound) for index in executable.program.donated_inputs)
@@ -45,14 +45,14 @@ def of(dispatcher: Dispatcher, is_flat: bool, unflatten: Callable[..., Any]) -> 
     if steps is None:
         return None
     path = _path(dispatcher)
-    path.admit, path.run = _in_two_steps(steps, client) if callable(steps) else steps
+    path.admit, path.run, path.reads_options = Shortcut(*steps)
     path.scalars = tuple(map(_scalar_ranges, arguments.specs))
     path.donatable, path.bound_ids = arguments.donatable, arguments.bound_ids
     path.is_flat, path.unflatten = is_flat, unflatten
     return path
 
 
-def of_adopted(launcher: Launcher, run: Callable[..., Any]) -> Callable[..., Any]:
+def of_foreign(launcher: Launcher, run: Callable[..., Any]) -> Callable[..., Any]:
     """Takes a tuple of inputs that have been checked. Gives the outputs, or None if it cannot."""
     path = _path(launcher)
     path.run = run
@@ -62,8 +62,9 @@ def of_adopted(launcher: Launcher, run: Callable[..., Any]) -> Callable[..., Any
 def _path(launcher: Launcher) -> Any:
     assert _extension is not None
     path = _extension.FastPath()
-    path.dispatcher, path.info, path.lanes = launcher, launcher.info, launcher.lanes
+    path.launcher, path.info, path.lanes = launcher, launcher.info, launcher.lanes
     path.client, path.settings = launcher.client, launcher.client.settings
+    path.input_shapes = launcher.input_shapes
     return path
 
 
@@ -84,20 +85,3 @@ def _scalar_ranges(spec: ArraySpec) -> dict[type, tuple[Any, Any, Any, Any]] | N
         ranges[int] = (-(2 << info.nmant), 2 << info.nmant, None)
         ranges[float] = (float(info.min), float(info.max), float(info.smallest_subnormal))
     return {number: (dtype, *bounds) for number, bounds in ranges.items()}
-
-
-def _in_two_steps(shortcut: Callable[..., Any], client: ClientState) -> tuple[Any, Any]:
-    """Adapts a shortcut that admits and runs in one function, which leaves no place for hooks."""
-
-    def admit(args: Sequence[Any], launch: Launch) -> Any:
-        try:
-            return None if client.recorder and client.recorder.hooks else shortcut(args, launch)
-        except Exception as cause:
-            return None if launch.completion is None else cause
-
-    def run(outcome: Any, launch: Launch) -> Any:
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    return admit, run

@@ -18,7 +18,14 @@ from ifrt_py.core import memory, outcomes
 from ifrt_py.core.compile_options import Setting
 from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.device import Device, device_label
-from ifrt_py.core.errors import Error, InvalidArgumentError, not_found
+from ifrt_py.core.errors import (
+    Error,
+    InvalidArgumentError,
+    code_of,
+    error_from_code,
+    message_of,
+    not_found,
+)
 from ifrt_py.core.op import Op
 
 _open_ops = threading.local()
@@ -86,19 +93,28 @@ class ExecutableInfo:
                 tracer.add(launch_id, op)
 
     def failure(self, subject: str, cause: BaseException) -> Error:
-        """The error that callers get when the execution called `subject` fails."""
-        if isinstance(cause, Error) and type(cause).__module__ == Error.__module__:
-            error = type(cause)(f"{subject} failed: {cause}")
+        """The error that callers get when the execution called `subject` fails. Never raises."""
+        try:
+            error = self._error_for(subject, cause)
+        except Exception:  # from a backend's `error_class`, or its own class of error
+            error = error_from_code(
+                code_of(cause), f"{subject} failed: {outcomes.error_text(cause)}"
+            )
+        error.__cause__ = cause
+        outcomes.note_acceptance(error, was_accepted=True)
+        return error
+
+    def _error_for(self, subject: str, cause: BaseException) -> Error:
+        if isinstance(cause, Error):
+            error = outcomes.reworded(cause, f"{subject} failed: {message_of(cause)}")
         else:
             # A callback's failure has the whole stack in its message. `__cause__` keeps that.
-            head, _, stack = str(cause).partition("Traceback (most recent call last):")
+            head, _, stack = message_of(cause).partition("Traceback (most recent call last):")
             gist = head + "\n".join(line for line in stack.splitlines() if line[:1].strip())
             error = self.error_class(cause)(f"{subject} failed: {type(cause).__name__}: {gist}")
         if (client := self.client()) is not None:
             own = [d for d in client.backend.devices if device_label(d) in self.devices]
-            memory.quoted(error, own, client.backend.memory_stats)
-        error.__cause__ = cause
-        outcomes.mark(error, "failed")
+            memory.append_memory_stats(error, own, client.backend.memory_stats)
         return error
 
     def option(self, name: str, settings: Mapping[str, Setting], custom: CustomOptions) -> Setting:

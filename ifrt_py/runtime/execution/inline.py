@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ifrt_py.backend import Shortcut
 from ifrt_py.backend.buffer_array import BufferArray, Contents
 from ifrt_py.core import conditions, dimensions
 from ifrt_py.core.array import Array
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.execution.arguments import Arguments
-from ifrt_py.runtime.execution.state import Execution
 from ifrt_py.runtime.execution.streams import STREAMS, check_outputs, is_open, read_only
 from ifrt_py.runtime.execution.transfer import copy_to
 
@@ -22,7 +22,7 @@ MAX_KNOWN_TYPES = 4096
 _NUMPY = (np.ndarray, np.generic)
 
 
-def shortcut(arguments: Arguments) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+def shortcut(arguments: Arguments) -> Shortcut | None:
     """As `Executable.shortcut`, or None if the executable's calls always go through a stream."""
     backend, executable, bound = arguments.backend, arguments.executable, arguments.bound
     program, devices = executable.program, executable.devices
@@ -39,7 +39,7 @@ def shortcut(arguments: Arguments) -> tuple[Callable[..., Any], Callable[..., An
 
     # Indices, and no zip or comprehension: at a few microseconds a call, those would show.
 
-    def admit(args: tuple[Any, ...], execution: Execution) -> list[Any] | None:
+    def admit(args: tuple[Any, ...], execution: Any) -> list[Any] | None:
         buffers: list[Any] = []
         types: list[Any] = []
         on_host: tuple[int, ...] = ()
@@ -61,13 +61,13 @@ def shortcut(arguments: Arguments) -> tuple[Callable[..., Any], Callable[..., An
             inputs[:] = types  # the next call is likely to have them too
         if not is_idle((threading.get_ident(), 0, devices)):
             return None
-        if cancellable and execution.requests is not None:
+        if cancellable and execution.batch is not None:
             return None
         for index in on_host:
             buffers[index] = copy_to(backend, buffers[index], device, backend.to_device)
         return buffers if executable.is_short(buffers) else None
 
-    def run(buffers: list[Any], execution: Execution) -> list[Array]:
+    def run(buffers: list[Any], execution: Any) -> list[Array]:
         if execution.observed:
             execution.started_ns = time.monotonic_ns()
         results = executable.run(buffers, execution)
@@ -87,7 +87,7 @@ def shortcut(arguments: Arguments) -> tuple[Callable[..., Any], Callable[..., An
             arrays.append(BufferArray(backend, device, shape, dtype, Contents(buffer)))
         return arrays
 
-    return admit, run
+    return Shortcut(admit, run, reads_options=True)
 
 
 def _fit(program: Program, *types: tuple[tuple[int, ...], Any]) -> bool:

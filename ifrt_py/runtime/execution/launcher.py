@@ -1,37 +1,94 @@
-"""What follows the commit of an execution, whoever checked its arguments."""
+"""The way of every call: admit, commit, launch. cpp/dispatch.cc takes the same steps."""
 
+import abc
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from ifrt_py.core import outcomes
 from ifrt_py.core.array import Array
+from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.device import Device, has_one_stream
+from ifrt_py.core.execute_options import ExecuteOptions
+from ifrt_py.core.record import Shapes
 from ifrt_py.runtime.execution import timing
-from ifrt_py.runtime.execution.client_state import ClientState, Hooks
+from ifrt_py.runtime.execution.client_state import ClientState
+from ifrt_py.runtime.execution.inbox import Hooks
 from ifrt_py.runtime.execution.info import ExecutableInfo
-from ifrt_py.runtime.execution.member import state_of
 from ifrt_py.runtime.execution.state import Execution, Stage
+from ifrt_py.runtime.request import Request
 
 
-class Launcher:
-    """Of one executable. The fast path calls these too, for whatever is not the commonest case."""
+class Launcher(abc.ABC):
+    """Launches one piece of code. A subclass says how arguments are admitted and how it runs.
+
+    The fast path calls the public steps too, for whatever is not the commonest case.
+
+    Attributes:
+        input_shapes: For records; None if they differ from call to call.
+    """
 
     def __init__(
-        self, client: ClientState, info: ExecutableInfo, devices: Sequence[Device]
+        self,
+        client: ClientState,
+        info: ExecutableInfo,
+        devices: Sequence[Device],
+        input_shapes: Shapes | None,
     ) -> None:
         self.client, self.info, self.lanes = client, info, client.in_flight.lanes(devices)
+        self.input_shapes = input_shapes
         self._has_one_stream = has_one_stream(devices)
+
+    def launch(
+        self,
+        args: Any,
+        options: ExecuteOptions,
+        custom_options: CustomOptions,
+        batch: tuple[Request, ...] | None,
+    ) -> tuple[Any, Execution]:
+        """Gives the future outputs. The caller is inside `ClientState.call`."""
+        inbox, settings = self.client.inbox, self.client.settings.values
+        hooks = inbox.hooks if inbox else ()  # before the id: see `Delivery.first_id`
+        execution = Execution(self.info, settings, options, custom_options, batch, inbox)
+        execution.input_shapes = self.input_shapes
+        admitted, donated = self._admit(args, execution)
+        try:
+            execution.commit()
+            self.announce(execution, hooks)
+            try:
+                outputs = self._run(admitted, execution)
+            except Exception as cause:
+                outputs = self.fail(execution, cause)
+            self.track(execution, outputs)
+        except BaseException as cause:
+            self.abandon(execution, cause)
+            raise
+        for array in donated:
+            array.delete()
+        return outputs, execution
+
+    def _admit(self, args: Any, execution: Execution) -> tuple[Any, Sequence[Array]]:
+        """Checks a call, and gives what `_run` takes and the arrays that the call donates."""
+        return args, ()
+
+    @abc.abstractmethod
+    def _run(self, admitted: Any, execution: Execution) -> Any:
+        """Hands the execution to its backend, and gives the outputs."""
+
+    @abc.abstractmethod
+    def fail(self, execution: Execution, cause: Exception) -> Any:
+        """Finishes an execution whose `_run` raised. Gives outputs with the error, or raises."""
 
     def announce(self, execution: Execution, hooks: Hooks) -> None:
         """Tells the hooks of each request that is about to be launched."""
         for hook, on_error in hooks:
-            for request in execution.requests or (None,):
+            for step in execution.steps or (None,):
                 try:
-                    if request is None:
+                    if step is None:
                         hook(execution.id, execution.custom_options, execution.request, execution)
                     else:
-                        facts = request.id, request.custom_options, state_of(request), execution
-                        request.context.copy().run(hook, *facts)
+                        facts = step.id, step.request.custom_options, step.whole, execution
+                        step.request.context.copy().run(hook, *facts)
                 except Exception as error:
                     on_error(error)
 
@@ -48,14 +105,14 @@ class Launcher:
             timing.estimate(execution, outputs, ahead, has_one_stream=self._has_one_stream)
         elif is_running and execution.kept is not None:
             execution.watch()  # or what it keeps could be freed with its result
-        recorder = execution.recorder
-        if recorder is not None and recorder.has_room(len(execution.requests or (execution,))):
-            execution.recorder = None  # Ctrl-C cannot come between this and the next line
-            recorder.pending.append(execution)
+        inbox = execution.inbox
+        if inbox is not None and inbox.launched.has_room(len(execution.batch or (execution,))):
+            execution.inbox = None  # Ctrl-C cannot come between this and the next line
+            inbox.launched.items.append(execution)
 
     def abandon(self, execution: Execution, cause: BaseException) -> None:
         """For a call that raises after its commit. Nobody must be left waiting for it."""
-        outcomes.mark(cause, "failed" if isinstance(cause, Exception) else "cancelled")
+        outcomes.note_acceptance(cause, was_accepted=True)
         if execution.stage is not Stage.LAUNCHED and execution.completion is None:
             execution.finish(cause)
         self.track(execution, ())

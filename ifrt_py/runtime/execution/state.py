@@ -4,7 +4,6 @@ Nothing watches an execution until someone asks, so a plain `execute` pays for n
 """
 
 import contextlib
-import contextvars
 import enum
 import itertools
 import operator
@@ -18,7 +17,6 @@ import numpy as np
 
 from ifrt_py.backend import Completion, Probe, Timing
 from ifrt_py.core import native
-from ifrt_py.core.ambient import REQUEST
 from ifrt_py.core.array import Array
 from ifrt_py.core.compile_options import Setting
 from ifrt_py.core.custom_options import PROFILING_KEY, CustomOptions
@@ -30,9 +28,11 @@ from ifrt_py.core.errors import (
     InvalidArgumentError,
 )
 from ifrt_py.core.execute_options import ExecuteOptions
+from ifrt_py.core.record import Shapes
+from ifrt_py.runtime.execution.inbox import Inbox
 from ifrt_py.runtime.execution.info import ExecutableInfo
-from ifrt_py.runtime.execution.member import Member, next_id, state_of
-from ifrt_py.runtime.execution.request_state import RequestState
+from ifrt_py.runtime.ids import next_id
+from ifrt_py.runtime.request import REQUEST, Request, Step
 from ifrt_py.system.latch import Latch
 from ifrt_py.system.workers import Workers
 
@@ -76,8 +76,8 @@ class Execution:
     stage: Stage
     info: ExecutableInfo
     settings: Mapping[str, Setting]
-    requests: tuple[Member, ...] | None
-    recorder: Any  # until the execution has been handed to it
+    batch: tuple[Request, ...] | None  # what `execute_for` was given
+    inbox: Inbox | None  # until the execution has been left in it
     called_ns: int  # unset on the fast path, unless it is observed
     dispatched_ns: int | None
     started_ns: int | None
@@ -91,9 +91,11 @@ class Execution:
     kept: list[Any] | None  # what its kernels and callbacks need while it runs
     lane: Hashable
     latch: Latch | None
-    request: RequestState | None  # what an observed call without `requests` belongs to
+    request: Request | None  # what a call without a `batch` belongs to
     stop: Callable[[], object] | None  # what the backend gave `on_cancel`
     cancellation: Error | None  # once set, the outcome
+    steps: tuple[Step, ...] | None  # one for each of `batch`, if it is observed
+    input_shapes: Shapes | None  # if it is observed
 
     def __init__(
         self,
@@ -101,17 +103,17 @@ class Execution:
         settings: Mapping[str, Setting],
         options: ExecuteOptions,
         custom_options: CustomOptions,
-        requests: tuple[Member, ...] | None,
-        recorder: Any,
+        batch: tuple[Request, ...] | None,
+        inbox: Inbox | None,
     ) -> None:
         self.id, self.stage, self.called_ns = next_id(), Stage.ADMITTING, time.monotonic_ns()
-        self.info, self.settings, self.requests = info, settings, requests
+        self.info, self.settings, self.batch = info, settings, batch
         self.options, self.custom_options = options, custom_options
-        self.recorder, self.observed = recorder, recorder is not None
+        self.inbox, self.observed = inbox, inbox is not None
         self.dispatched_ns = self.started_ns = self.finished_ns = self.lane = self.latch = None
         self.completion = self.probe = self.finishes_itself = None
         self.error = self.timing = self.counters = self.kept = self.request = None
-        self.stop = self.cancellation = None
+        self.stop = self.cancellation = self.steps = self.input_shapes = None
 
     # The steps
 
@@ -119,8 +121,19 @@ class Execution:
         self.stage = Stage.COMMITTED
         if self.info.first_id is None:
             self.info.first_id = self.id
-        if self.observed and self.requests is None and (request := REQUEST.get()) is not None:
-            self.request = request.join(self.info.client(), self.info.name)
+        if self.batch is None:
+            self.request = REQUEST.get()
+            if self.observed and self.request is not None:
+                self.request.count_execution(self.info.client(), self.info.name)
+        elif self.observed:
+            self.take_steps()
+
+    def take_steps(self) -> None:
+        """The part of `commit` for an observed batch. The fast path calls it too."""
+        client, name, batch = self.info.client(), self.info.name, self.batch or ()
+        self.steps = tuple([request.next_step() for request in batch])
+        for request in batch:
+            request.count_execution(client, name)
 
     def launch(self) -> bool:
         """Notes that the backend has it. False if it has finished already."""
@@ -173,7 +186,7 @@ class Execution:
 
     def poll(self, outputs: Sequence[Array]) -> bool:
         """Whether it has finished. Where `outputs` show that, this saves two thread switches."""
-        if self._is_told_by_outputs() and _are_ready(outputs):
+        if self._ready_outputs_mean_done() and _are_ready(outputs):
             self.block()
         return self.stage is _FINISHED
 
@@ -194,43 +207,42 @@ class Execution:
     def wait(self, timeout: float | None = None, outputs: Sequence[Array] = ()) -> None:
         """Waits until it has finished, and raises its error."""
         if not self.poll(outputs):
-            if timeout is None and self._is_told_by_outputs():
+            if timeout is None and self._ready_outputs_mean_done():
                 self._wait_here(outputs)
             if self.stage is not _FINISHED and not self.watch().wait(timeout):
                 late = DeadlineExceededError(
                     f"{self.describe()} did not finish within {timeout} s; it is still running"
                 )
-                self.give_up(late)
+                self.note_wait_failed(late)
                 raise late
-        self.answer()
+        self.revise_after_timeout()
         if self.error is not None:
             raise self.error.with_traceback(None)
 
-    def answer(self) -> None:
-        """A caller that had given up has its outcome after all."""
-        if self.request is not None and self.request.is_given_up:
-            self.request.end(self.error)
-        for request in map(state_of, self.requests or ()) if self.observed else ():
-            if request.gave_up_on == self.id:  # it may yet have further steps
-                request.end(self.error, is_final=False)
-                request.gave_up_on, request.is_held, request.is_given_up = 0, False, False
+    def revise_after_timeout(self) -> None:
+        """A caller that had stopped waiting has come back, and has the outcome after all."""
+        if self.latch is not None:  # or no wait has ever failed
+            for request in self._whole_requests():
+                request.resume(self.error, self.id)
 
-    def give_up(self, error: BaseException) -> None:
+    def note_wait_failed(self, error: BaseException) -> None:
         """A wait has ended in `error`. For a call that is a request, that may be the outcome."""
-        request, client = self.request, self.info.client()
-        if request is None and self.observed and self.requests is None and client is not None:
-            context = contextvars.copy_context()
-            own = RequestState(self.id, self.custom_options, self.called_ns, context)
-            own.is_given_up = True
+        client = self.info.client()
+        if self.observed and self.request is None and self.batch is None and client is not None:
+            own = self._as_request()
+            own.count_execution(client, self.info.name)
             with _lock:  # a record that has been made cannot point to it
                 if self.stage is not _FINISHED and self.request is None:
-                    self.request = request = own.join(client, self.info.name)
-        if request is not None and request.is_given_up:  # never an enclosing one
-            request.give_up(error)
-        for request in map(state_of, self.requests or ()) if self.observed else ():
-            if not request.is_held or request.gave_up_on:
-                request.gave_up_on = self.id
-                request.give_up(error)
+                    self.request = own
+        for request in self._whole_requests():
+            request.note_wait_failed(error, self.id)
+
+    def _whole_requests(self) -> list[Request]:
+        return [self.request] if self.request else [step.whole for step in self.steps or ()]
+
+    def _as_request(self) -> Request:
+        called = self.called_ns or time.monotonic_ns()
+        return Request.of_call(self.id, self.options, self.custom_options, called, self.request)
 
     def _wait_here(self, outputs: Sequence[Array]) -> None:
         if _is_main_thread():
@@ -240,7 +252,7 @@ class Execution:
                 return  # no output, a donated one, or a failure: a waiting thread will find out
         self.block()
 
-    def _is_told_by_outputs(self) -> bool:
+    def _ready_outputs_mean_done(self) -> bool:
         # If it keeps something it has effects, and those may go on after the outputs are ready.
         pending = self.stage is not _FINISHED and self.id >= _first_own_id
         return pending and self.completion is not None and self.kept is None
@@ -249,7 +261,11 @@ class Execution:
 
     @property
     def members(self) -> tuple[CustomOptions, ...]:
-        return tuple(member.custom_options for member in self.requests or (self,))
+        return tuple(member.custom_options for member in self.batch or (self,))
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return self.batch or (self._as_request(),)
 
     def option(self, name: str) -> Any:
         return self.info.option(name, self.settings, self.custom_options)

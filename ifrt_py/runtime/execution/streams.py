@@ -75,7 +75,7 @@ def check_outputs(backend: Backend, program: Program, outputs: Any) -> None:
 
 
 def _is_short(executable: Executable, inputs: Sequence[Contents], execution: Execution) -> bool:
-    if executable.cancellable and execution.requests is not None:
+    if executable.cancellable and execution.batch is not None:
         return False  # a queue can stop only what it holds a result of
     buffers = [contents.buffer for contents in inputs if contents.is_ready()]
     is_at_hand = len(buffers) == len(inputs) and all(each is not None for each in buffers)
@@ -91,7 +91,7 @@ def _run(
 ) -> None:
     try:
         buffers = buffers_of(inputs)
-        with client.turns:
+        with client.backend.turns:
             if not execution.launch():
                 return None  # Ctrl-C ended its call, so the client no longer waits for it
             execution.started_ns = time.monotonic_ns()

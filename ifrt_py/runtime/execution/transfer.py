@@ -44,7 +44,7 @@ def copy_to(backend: Backend, value: Any, where: Any, copy: Any = None) -> Any:
     except Exception as cause:
         failure = arguments.copy_failure(backend.error_class(cause), value, where, cause)
         devices = getattr(where, "addressable_devices", [where])
-        raise memory.quoted(failure, devices, backend.memory_stats) from cause
+        raise memory.append_memory_stats(failure, devices, backend.memory_stats) from cause
 
 
 def as_array(backend: Backend, value: Any, spec: ArraySpec | None = None) -> Any:

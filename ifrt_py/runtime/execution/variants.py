@@ -9,17 +9,21 @@ from ifrt_py.backend import Executable
 from ifrt_py.backend.base import calling_backend
 from ifrt_py.backend.packing import Layout
 from ifrt_py.core.errors import CompileError
-from ifrt_py.core.events import CompileKind, note_compile
+from ifrt_py.core.events import CompileKind
 from ifrt_py.runtime.archive import Archive
 from ifrt_py.runtime.compilation import compiler, saving
 from ifrt_py.runtime.compilation.compilation import Compilation
+from ifrt_py.runtime.compiles import note_compile
 from ifrt_py.runtime.execution.client_state import ClientState
 from ifrt_py.runtime.execution.info import ExecutableInfo
 
 
 @attrs.frozen
 class Variant:
-    """One of them. Its first `inputs` are as `Packing` describes them."""
+    """The code compiled for one packing of the weights.
+
+    Its first `inputs` are as `Packing` describes them.
+    """
 
     compilation: Compilation
     executable: Executable

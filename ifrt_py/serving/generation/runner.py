@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ifrt_py.core.events import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
 from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.generation.device_state import DeviceState
 from ifrt_py.serving.generation.job import Generation, Line
@@ -19,9 +20,7 @@ LONGEST_STALL = 2
 _IN_FLIGHT = 2  # the second runs while the host looks at the first
 _MOST_PADDING = 4 / 3
 
-# The counters by which the profiler knows these records.
-_TOKENS, _PROMPT_TOKENS = "engine.tokens", "engine.prompt_tokens"
-_PROMPT = {_PROMPT_TOKENS: 0}  # work for a prompt that reads none of it
+_PROMPT = {PROMPT_TOKENS_COUNTER: 0}  # work for a prompt that reads none of it
 
 
 class _Launched(NamedTuple):
@@ -126,7 +125,9 @@ class Runner:
         padded = np.pad(tokens, (0, shape.size - len(tokens)), "edge")
         args = [padded, start, len(tokens), *_sampling([job] * is_last, 1)]
         self._prompt.used.add(0)
-        self._launch(shape, [job], args, {_PROMPT_TOKENS: len(tokens), _TOKENS: int(is_last)})
+        self._launch(
+            shape, [job], args, {PROMPT_TOKENS_COUNTER: len(tokens), TOKENS_COUNTER: int(is_last)}
+        )
 
     def _chunk(self, start: int, left: int) -> Shape:
         lengths = self._sizes.context
@@ -152,7 +153,7 @@ class Runner:
             self._slots.used.remove(slot)
             self._launch(Shape("wipe"), jobs, [slot], {})
         self._last_step = shape = Shape("step", length, rows)
-        self._launch(shape, jobs, [positions, *_sampling(jobs, rows)], {_TOKENS: 1})
+        self._launch(shape, jobs, [positions, *_sampling(jobs, rows)], {TOKENS_COUNTER: 1})
 
     def _start_streaming(self, job: Generation) -> None:
         """Only once the prompt has succeeded, or its failure would spread to all slots."""
@@ -167,13 +168,15 @@ class Runner:
     def _launch(
         self, shape: Shape, jobs: Sequence[Generation], args: list[Any], counters: Mapping[str, int]
     ) -> None:
-        state, members = self._state_of(shape), [job.held.next_step(counters) for job in jobs]
+        state, members = self._state_of(shape), [job.request for job in jobs]
+        for member in members:
+            member.count_in_next_step(counters)
         try:
             result = self._programs.executables[shape].execute_for(members, [*args, *state.arrays])
         except Exception as cause:
             raise _Failure(state) from cause
         state.replace(result.outputs)
-        payers, gives_tokens = self._line.start_paying(jobs), bool(counters.get(_TOKENS))
+        payers, gives_tokens = self._line.start_paying(jobs), bool(counters.get(TOKENS_COUNTER))
         self._launched.append(
             _Launched(shape, jobs, payers, result, time.monotonic(), gives_tokens)
         )

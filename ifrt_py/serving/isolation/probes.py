@@ -11,6 +11,7 @@ import numpy as np
 from ifrt_py.core import arguments
 from ifrt_py.core.array import HostArray
 from ifrt_py.core.errors import Error
+from ifrt_py.core.events import STARTUP_KEY
 from ifrt_py.runtime.request import request
 from ifrt_py.serving.isolation.cuts import Cut, cut_out
 from ifrt_py.serving.isolation.subject import Sizes, Subject
@@ -41,7 +42,7 @@ def _as_own_request(probe: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(probe)
     def apart(*args: _P.args, **named: _P.kwargs) -> _T:
         def run() -> _T:
-            with request(KEY):
+            with request(KEY, **{STARTUP_KEY: True}):
                 return probe(*args, **named)
 
         return contextvars.Context().run(run)

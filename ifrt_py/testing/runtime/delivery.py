@@ -99,8 +99,7 @@ def traced_ops_belong_to_the_execution_that_ran_them(client: Client, subject: Su
         finally:
             ops = tracer.stop()
     # A backend need not report ops, but one that means to must.
-    should_have_ops = getattr(tracer, "should_have_ops", lambda _: False)
-    if any(ops.values()) or any(should_have_ops(record.execution_id) for record in records):
+    if any(ops.values()) or any(tracer.should_have_ops(r.execution_id or 0) for r in records):
         names = [{op.name for op in ops.get(record.execution_id or 0, ())} for record in records]
         expect(
             all(own and own == names[0] for own in names),

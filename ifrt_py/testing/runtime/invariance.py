@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 
 from ifrt_py import Client, ExecuteOptions, InvalidArgumentError, custom_options
-from ifrt_py.runtime.client import backend_of
 from ifrt_py.testing.runtime import programs, strategies
 from ifrt_py.testing.runtime.check import Check, expect, expect_equal, expect_values, output
 from ifrt_py.testing.runtime.streams import expect_in_order
@@ -63,7 +62,7 @@ def options_change_no_order(client: Client, subject: Subject) -> None:
 def options_cause_no_compile(client: Client, subject: Subject) -> None:
     executable = client.compile(programs.square_plus(client))
     args = [programs.vector(1), programs.vector(2)]
-    backend = backend_of(client)
+    backend = client.runtime.backend
 
     def test(options: ExecuteOptions) -> None:
         with mock.patch.object(backend, "compile", wraps=backend.compile) as compile_:

@@ -150,7 +150,9 @@ class Sampler:
     ) -> None:
         if not options.get(PROFILE, self._rate) or launch is None:
             return
-        sample = Sampled(identity(options.get(PROFILING_KEY)), request.id if request else record_id)
+        sample = Sampled(
+            identity(options.get(PROFILING_KEY)), request.request_id if request else record_id
+        )
         if not self._is_chosen(sample.request, options):
             return
         if self._obstacle is not None:

@@ -246,7 +246,7 @@ def test_users_code_runs_under_no_lock_of_ours(code, monkeypatch):
 
 def test_a_drop_is_logged_under_no_lock(client, exe, monkeypatch):
     def handle(_):
-        other = ThreadPoolExecutor(1).submit(subscription.count_dropped, 0)
+        other = ThreadPoolExecutor(1).submit(subscription._delivery.count_dropped, 0)
         free.append(other.exception(PATIENCE) is None)
 
     free, subscription = [], client.observe(len)

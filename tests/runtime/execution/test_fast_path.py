@@ -34,7 +34,7 @@ KEY = keyed("k")
 def in_python(monkeypatch):
     """Counts the calls that the runtime's or XLA's Python code makes."""
     counts = collections.Counter()
-    for owner, name in ((Dispatcher, "execute"), (XlaExecutable, "run")):
+    for owner, name in ((Dispatcher, "launch"), (XlaExecutable, "run")):
         original = getattr(owner, name)
 
         def counted(*args, original=original, name=name):
@@ -123,7 +123,7 @@ def test_a_tiny_program_of_a_synchronous_backend_takes_it(in_python):
 def test_a_call_that_asks_for_more_does_not(in_python, options):
     with ifrt.get_client("cpu") as client:
         scaled(client).execute([X, 2.0], options).wait()
-    assert in_python == {"execute": 1, "run": 1}
+    assert in_python == {"launch": 1, "run": 1}
 
 
 def test_a_sampled_call_tells_the_profiler_that_its_own_hook_started(in_python):
@@ -173,31 +173,6 @@ def test_a_host_array_is_copied_once_whatever_stands_beside_it(client, monkeypat
     with pytest.raises(ifrt.InvalidArgumentError):
         exe.execute([big, "2"])
     assert copies.count(big.shape) == 3
-
-
-@pytest.mark.parametrize(
-    ("behaviour", "runs", "fails"),
-    [("runs", 0, False), ("declines", 1, False), ("is unsure", 1, False), ("fails", 0, True)],
-)
-def test_a_shortcut_of_one_function_still_works(behaviour, runs, fails):
-    class Done:
-        def block_until_ready(self):
-            pass
-
-    def shortcut(args, launch):
-        if behaviour in ("runs", "fails"):
-            launch.completion = Done()
-        if behaviour in ("is unsure", "fails"):
-            raise TypeError(behaviour)
-        return list(args) if behaviour == "runs" else None
-
-    ran = []
-    name = toy(lambda args, launch: ran.append(1) or args, asynchronous=True, shortcut=shortcut)
-    client, exe = compiled(name)
-    result = exe.execute([client.put(X[:2])])
-    with pytest.raises(ifrt.ExecutionError) if fails else contextlib.nullcontext():
-        assert np.asarray(result.wait()[0]).tolist() == [0, 1]
-    assert len(ran) == runs
 
 
 # The same random calls, some of which are refused or fail, with and without the fast path.
@@ -340,7 +315,7 @@ def test_it_does_what_the_python_code_does(backend, in_python, monkeypatch):
             for _ in range(2000):
                 scenario.step(rng)
             outcomes.append(scenario.outcome())
-        python_calls.append(in_python.pop("execute"))
+        python_calls.append(in_python.pop("launch"))
     (log, records), (python_log, python_records) = outcomes
     assert log == python_log
     assert records == python_records

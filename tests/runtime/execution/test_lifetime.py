@@ -118,7 +118,7 @@ def test_close_waits_for_a_call_in_progress_and_refuses_new_ones(call, inline):
         closings = [threads.submit(client.close) for _ in range(2)]
         with pytest.raises(TimeoutError):
             closings[0].result(0.05)
-        assert client._state.phase is Phase.CLOSING
+        assert client.runtime.phase is Phase.CLOSING
         with pytest.raises(ifrt.FailedPreconditionError, match="closed"):
             CALLS[call](client, exe)
         go.set()

@@ -1,34 +1,12 @@
-"""All that the XLA backend takes from the runtime, beyond its public API, to run jitted code."""
+"""A wrapper that looks like a `jax.jit` function, and sends its calls elsewhere."""
 
 import operator
 import types
 from collections.abc import Callable
 from typing import Any
 
-from ifrt_py.core.events import explaining_compiles, note_compile
-from ifrt_py.runtime.client import backend_of, state_of
-from ifrt_py.runtime.execution.adopted import Adopted, as_request
-from ifrt_py.runtime.execution.client_state import ClientState
-from ifrt_py.runtime.execution.fast_path import of_adopted as fast_launch
-from ifrt_py.runtime.execution.member import next_id
-from ifrt_py.runtime.execution.process import is_exiting
 
-__all__ = [
-    "Adopted",
-    "ClientState",
-    "Function",
-    "as_request",
-    "backend_of",
-    "explaining_compiles",
-    "fast_launch",
-    "is_exiting",
-    "next_id",
-    "note_compile",
-    "state_of",
-]
-
-
-class Function:
+class JittedFunction:
     """A jitted function whose calls go to `dispatch`. All else is that of `jitted`."""
 
     # `__call__` is no method, as a Python frame would be a tenth of a small call.
@@ -46,10 +24,10 @@ class Function:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "jitted"), name)
 
-    def __copy__(self) -> "Function":
+    def __copy__(self) -> "JittedFunction":
         return self
 
-    def __deepcopy__(self, memo: object) -> "Function":
+    def __deepcopy__(self, memo: object) -> "JittedFunction":
         return self
 
     def __reduce__(self) -> Any:
