@@ -28,7 +28,7 @@ def model(x):
 
 
 def fixture(name):
-    return next(TESTS.glob(f"*/fixtures/{name}")).read_bytes()
+    return next(TESTS.glob(f"**/fixtures/{name}")).read_bytes()
 
 
 def saved(path):
