@@ -35,7 +35,7 @@ def together(client, served, arrays):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", RuntimeWarning)
         queue = serving.Queue(served, batching=serving.Batching())
-    with ifrt_profiling.Ledger(client) as ledger, queue, queue._scheduler._lock:
+    with ifrt_profiling.Ledger(client) as ledger, queue, queue._admission.lock:
         tickets = [queue.submit([x]) for x in arrays]
     executions = [record.execution_id for record in ledger.records()]
     said = [str(each.message) for each in said if each.category is RuntimeWarning]

@@ -35,7 +35,7 @@ def onnx():
 
 def together(client, queue, requests):
     """The tickets of requests that all wait at once, and the members of each execution."""
-    with ifrt_profiling.Ledger(client) as ledger, queue, queue._scheduler._lock:
+    with ifrt_profiling.Ledger(client) as ledger, queue, queue._admission.lock:
         tickets = [queue.submit(args) for args in requests]
     members = collections.Counter(record.execution_id for record in ledger.records())
     return tickets, sorted(members.values())

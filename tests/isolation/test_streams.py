@@ -11,7 +11,7 @@ import pytest
 import ifrt_py as ifrt
 from gates import PATIENCE
 from ifrt_py import serving
-from ifrt_py.serving.generation import runner
+from ifrt_py.serving.engine import runner
 
 pytestmark = pytest.mark.filterwarnings("error:the engine runs one")
 TABLE, PAST = np.eye(10, dtype=np.float32), serving.Padded(["slots", "context"], np.int32)
@@ -50,7 +50,7 @@ def test_a_step_that_lets_neighbours_matter_serves_one_stream_at_a_time(client, 
         engine = serving.Engine(client, TABLE, prefill, step, PAST, sizes=SIZES)
     with engine:
         alone = list(engine.generate([3], 4))
-        with engine._line._lock:
+        with engine._admission.lock:
             streams = [engine.generate([5] * 20, 9), engine.generate([3], 4)]
         assert list(streams[1]) == alone and "of 1 slots" in repr(engine)
 
@@ -69,7 +69,7 @@ def test_the_cache_keeps_that_a_step_has_passed_and_only_that_step(client, tmp_p
     engine(wraps_round)
     with pytest.warns(RuntimeWarning, match="one stream at a time"):
         engine(with_capacity)
-    monkeypatch.delattr("ifrt_py.serving.generation.checks.Rows")
+    monkeypatch.delattr("ifrt_py.serving.engine.checks.Rows")
     engine(wraps_round)
 
 
@@ -83,7 +83,7 @@ def test_neighbours_do_not_choose_the_chunks_of_a_prefill_that_goes_by_them(clie
     monkeypatch.setattr(runner, "LONGEST_STALL", 0)  # any larger chunk is too long a wait
     sizes = {"slots": [2], "context": [64], "chunk": [16, 32]}
     with serving.Engine(client, TABLE, by_chunk, step, PAST, sizes=sizes) as engine:
-        with engine._line._lock:
+        with engine._admission.lock:
             streams = [engine.generate([1]), engine.generate([1] * 29, 1)]
         assert list(streams[1]) == list(engine.generate([1] * 29, 1)) == [9]
 
@@ -115,7 +115,7 @@ def test_a_row_of_padding_holds_nothing_of_a_stream_that_has_left(client):
         return tokens
 
     with engine_that_shows(client, watch) as engine:
-        with engine._line._lock:
+        with engine._admission.lock:
             streams = [engine.generate([1], 20), engine.generate([8], 3)]
         assert list(map(list, streams)) == [[1] * 20, [8] * 3]
     assert ([1, 8], [1, 8]) in seen and seen[-1] == ([1, 0], [1, 0])
@@ -131,7 +131,7 @@ def test_only_a_stream_that_ran_alone_gets_the_text_of_an_error(client, caplog):
 
     with engine_that_shows(client, watch) as engine:
         armed.set()
-        with engine._line._lock:
+        with engine._admission.lock:
             mine, _theirs = engine.generate([1], 30, timeout=PATIENCE), engine.generate([7], 4)
         with pytest.raises(ifrt.ExecutionError, match="shared with other requests") as failure:
             list(mine)

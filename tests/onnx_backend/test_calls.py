@@ -433,7 +433,7 @@ def test_conditions_on_sizes_hold_on_every_path(client, tmp_path):
                     call(rows(count))
         # Together these would break both conditions.
         with ifrt_profiling.Ledger(client) as ledger:
-            with queue._scheduler._lock:
+            with queue._admission.lock:
                 tickets = [queue.submit([rows(1) * n, rows(1)]) for n in range(39)]
             assert [int(np.asarray(t.result()[0])[0, 0]) for t in tickets] == list(range(1, 40))
         assert sorted(record.batch_size for record in ledger.records()) == [1, 2, 2, *[4] * 36]

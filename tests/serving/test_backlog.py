@@ -5,8 +5,8 @@ import types
 
 import pytest
 
-from ifrt_py.serving.backlog import Backlog
-from ifrt_py.serving.job import Stage
+from ifrt_py.serving.admission.backlog import Backlog
+from ifrt_py.serving.admission.queued_request import Stage
 
 
 def job(arrival, timeout=None, shape="small"):

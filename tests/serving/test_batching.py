@@ -239,7 +239,7 @@ def test_a_trace_finds_the_batchs_ops_for_each_member(any_client):
     with (
         ifrt_profiling.trace(any_client) as trace,
         serving.Queue(buckets, batching=serving.Batching()) as queue,
-        queue._scheduler._lock,
+        queue._admission.lock,
     ):
         for key in "abc":
             with ifrt.custom_options({"profiling_key": key}):
@@ -252,7 +252,7 @@ def batches(served, options, **settings):
     with (
         ifrt_profiling.Ledger(served[0]) as ledger,
         serving.Queue(served[1], batching=serving.Batching(**settings)) as queue,
-        queue._scheduler._lock,
+        queue._admission.lock,
     ):
         tickets = [
             queue.submit(

@@ -152,14 +152,14 @@ def test_any_function_gives_its_own_answer_or_is_refused(steps, shapes):
     except ifrt.InvalidArgumentError as error:
         assert "should have one batch axis" in str(error) and steps
         return
-    with queue, queue._scheduler._lock:  # so that they all wait, and are merged
+    with queue, queue._admission.lock:  # so that they all wait, and are merged
         tickets = [queue.submit([ids(*shape)]) for shape in shapes]
     for ticket, shape in zip(tickets, shapes, strict=True):
         check(lambda ticket=ticket: ticket.result()[0], shape)
 
 
 def merged(served, requests):
-    with serving.Queue(served, batching=serving.Batching()) as queue, queue._scheduler._lock:
+    with serving.Queue(served, batching=serving.Batching()) as queue, queue._admission.lock:
         tickets = [queue.submit(args) for args in requests]
     return [ticket.result() for ticket in tickets]
 

@@ -250,7 +250,7 @@ def test_tasks_stream_at_once_and_a_cancelled_task_cancels_its_request(watched, 
 def test_a_reader_that_is_woken_for_a_token_that_it_has_goes_on_waiting(watched, controls):
     hold = held(watched, controls, 9)
     with hold as stream:
-        job, got = stream._job, [next(stream)]
+        job, got = stream._generation, [next(stream)]
         fresh = job.news
 
         class Stale:
@@ -309,7 +309,7 @@ def test_priorities_fair_shares_and_the_bound_on_waiting(make):
                 engine.generate([1], options=keyed(2, tenant="heavy"))
             assert (engine.in_flight, engine.waiting) == (1, 4)
         assert [len(list(stream)) for stream in streams] == [9] * 4
-    starts = [stream._job.submitted + stream.waited for stream in streams]
+    starts = [stream._generation.submitted + stream.waited for stream in streams]
     assert np.argsort(starts).tolist() == [3, 2, 0, 1]
 
 

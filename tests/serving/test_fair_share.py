@@ -8,7 +8,7 @@ import pytest
 
 import ifrt_py as ifrt
 from ifrt_py import serving
-from ifrt_py.serving import fair_share
+from ifrt_py.serving.admission import fair_share
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_bad_arguments_are_refused(arguments):
 
 
 def test_a_flood_in_one_queue_leaves_a_turn_for_its_tenants_earlier_request_in_another(clock):
-    accounts = fair_share.accounts_of(serving.FairShare())
+    accounts = serving.FairShare()._accounts
     a, b = (accounts.open(ifrt.CustomOptions({"tenant": name})) for name in "ab")
     flooded, other = (fair_share.Lane(frozenset(["cpu:0"])) for _ in range(2))
     accounts.launch(other, "run", [(b, 1)])
@@ -149,7 +149,7 @@ def test_a_flood_in_one_queue_leaves_a_turn_for_its_tenants_earlier_request_in_a
 
 
 def test_past_the_bound_the_tenants_idle_for_longest_are_forgotten():
-    accounts = fair_share.accounts_of(serving.FairShare())
+    accounts = serving.FairShare()._accounts
 
     def visit(name):
         account = accounts.open(ifrt.CustomOptions({"tenant": name}))

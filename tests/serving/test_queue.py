@@ -476,14 +476,14 @@ def test_a_process_exits_cleanly_with_work_in_its_queue_and_a_child_is_refused(p
 
 
 def test_an_interrupted_submit_leaves_nothing_for_close_to_wait_for(client, monkeypatch):
-    from ifrt_py.serving.scheduler import Scheduler
+    from ifrt_py.serving.admission.admission import Admission
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
     queue = serving.Queue(client.compile(ifrt.Program.from_jax(abs, 1)))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Scheduler, "_enqueue", interrupt)
+        patch.setattr(Admission, "enqueue", interrupt)
         queue.submit([1])
     assert queue.submit([-2]).result(60)[0] == 2
     queue.close()
@@ -493,11 +493,11 @@ def test_under_overload_a_request_short_of_time_is_not_launched_behind_running_w
     with serving.Queue(gate.compile(), max_in_flight=2) as queue:
         scheduler = queue._scheduler
         gate.occupy(queue)
-        with scheduler._lock:
+        with queue._admission.lock:
             ticket = gate.submit(queue, "hurried", timeout=600)
-            (job,) = scheduler.backlog
+            (job,) = queue._admission.backlog
             for _ in range(2):
-                scheduler.backlog.note_execution([job], 500, now=job.deadline + 1)
+                queue._admission.backlog.note_execution([job], 500, now=job.deadline + 1)
             assert (queue.waiting, scheduler._choose()) == (1, ([], 0))
         gate.allow()
         assert np.asarray(ticket.result(60)[0]) == 2

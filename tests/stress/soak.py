@@ -19,7 +19,7 @@ import psutil
 
 from ifrt_py.runtime import ids
 from ifrt_py.runtime.execution import fast_path
-from ifrt_py.serving import fair_share
+from ifrt_py.serving.admission import fair_share
 from ifrt_xla import run_id
 from stress.workload import Workload
 

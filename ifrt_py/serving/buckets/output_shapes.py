@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.core.program import Program
-from ifrt_py.serving.layout import UNUSUAL, Bucket
+from ifrt_py.serving.buckets.layout import UNUSUAL, Bucket
 
 
 class OutputShapes:

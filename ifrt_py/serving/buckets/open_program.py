@@ -12,8 +12,8 @@ from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.program import Program
 from ifrt_py.frontends.onnx.model import outline, signature_of
 from ifrt_py.runtime.executable import LoadedExecutable
+from ifrt_py.serving.buckets.layout import Layout
 from ifrt_py.serving.isolation import shapes
-from ifrt_py.serving.layout import Layout
 from ifrt_py.serving.padded import Padded
 
 EVERY_SIZE = range(sys.maxsize)

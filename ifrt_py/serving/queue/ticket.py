@@ -6,7 +6,7 @@ from typing import Any
 from ifrt_py.core import checks
 from ifrt_py.core.errors import CancelledError, DeadlineExceededError
 from ifrt_py.runtime.request import Request
-from ifrt_py.serving.job import Outcome
+from ifrt_py.serving.admission.queued_request import ResultSlot
 
 
 class Ticket:
@@ -15,14 +15,14 @@ class Ticket:
     `await ticket` is `result()` for asyncio, and cancelling the task that awaits it is `cancel()`.
     """
 
-    __slots__ = ("_label", "_outcome", "_request", "_withdraw")
+    __slots__ = ("_label", "_request", "_slot", "_withdraw")
 
     def __init__(
-        self, label: str, outcome: Outcome, withdraw: Callable[[], bool], request: Request
+        self, label: str, slot: ResultSlot, withdraw: Callable[[], bool], request: Request
     ) -> None:
         self._request = request
         self._label = label
-        self._outcome = outcome
+        self._slot = slot
         self._withdraw = withdraw
 
     def result(self, timeout: float | None = None) -> list[Any]:
@@ -31,39 +31,39 @@ class Ticket:
         After `timeout` seconds it raises `DeadlineExceededError`, and the request goes on.
         """
         seconds = None if timeout is None else checks.seconds("timeout", timeout)
-        self._outcome.wait(seconds)
-        if (outcome := self._outcome.value) is None:
+        self._slot.wait(seconds)
+        if (result := self._slot.value) is None:
             late = DeadlineExceededError(
                 f"{self._label} did not finish within {timeout} s; the request goes on"
             )
             self._request.abandon(late)
             raise late
-        self._request.resume(outcome if isinstance(outcome, BaseException) else None)
-        if isinstance(outcome, BaseException):
-            raise outcome.with_traceback(None)
-        return outcome
+        self._request.resume(result if isinstance(result, BaseException) else None)
+        if isinstance(result, BaseException):
+            raise result.with_traceback(None)
+        return result
 
     def cancel(self) -> bool:
         """Withdraws the request. Says whether it is cancelled, so that `result` raises that.
 
         One that has been launched is cancelled only on a backend that can stop an execution.
         """
-        return self._withdraw() or isinstance(self._outcome.value, CancelledError)
+        return self._withdraw() or isinstance(self._slot.value, CancelledError)
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
-        return self._outcome.value is not None
+        return self._slot.value is not None
 
     @property
     def waited(self) -> float | None:
         """The seconds from `submit` to the launch, or None if it has not been launched."""
-        return self._outcome.waited
+        return self._slot.waited
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         import asyncio
 
         try:
-            yield from self._outcome.__await__()
+            yield from self._slot.__await__()
         except asyncio.CancelledError as cancellation:
             if not self.cancel():
                 self._request.abandon(cancellation)
@@ -71,6 +71,6 @@ class Ticket:
         return self.result()
 
     def __repr__(self) -> str:
-        outcome = self._outcome.value
-        state = type(outcome).__name__ if isinstance(outcome, BaseException) else "done"
-        return f"<Ticket for {self._label}: {'pending' if outcome is None else state}>"
+        result = self._slot.value
+        state = type(result).__name__ if isinstance(result, BaseException) else "done"
+        return f"<Ticket for {self._label}: {'pending' if result is None else state}>"

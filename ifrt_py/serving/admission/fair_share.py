@@ -48,9 +48,11 @@ class FairShare:
         return f"<FairShare by {self._accounts.by!r}, {len(self._accounts.weights)} weights>"
 
 
-def accounts_of(fair: FairShare) -> "Accounts":
-    """What the queues of `fair` have in common."""
-    return fair._accounts
+def checked_fair(fair: FairShare | None) -> FairShare | None:
+    """A caller's argument `fair`."""
+    if not isinstance(fair, FairShare | None):
+        raise InvalidArgumentError(f"fair should be a serving.FairShare() or None, got {fair!r}")
+    return fair
 
 
 @attrs.define(eq=False)

@@ -9,11 +9,12 @@ import numpy as np
 
 from ifrt_py.core.events import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
 from ifrt_py.runtime.result import ExecuteResult
-from ifrt_py.serving.generation.device_state import DeviceState
-from ifrt_py.serving.generation.job import Generation, Line
-from ifrt_py.serving.generation.programs import Programs, Shape
-from ifrt_py.serving.generation.sizes import round_up
-from ifrt_py.serving.job import Job, Stage, shared_failures
+from ifrt_py.serving.admission.queued_request import Stage, shared_failures
+from ifrt_py.serving.engine.device_state import DeviceState
+from ifrt_py.serving.engine.generation import Generation
+from ifrt_py.serving.engine.programs import Programs, Shape
+from ifrt_py.serving.engine.scheduler import SlotScheduler
+from ifrt_py.serving.engine.sizes import round_up
 
 # While others stream, a chunk may take as long as this many steps, unless it is the smallest.
 LONGEST_STALL = 2
@@ -25,8 +26,8 @@ _PROMPT = {PROMPT_TOKENS_COUNTER: 0}  # work for a prompt that reads none of it
 
 class _Launched(NamedTuple):
     shape: Shape
-    jobs: Sequence[Generation]
-    payers: Sequence[Job]
+    generations: Sequence[Generation]
+    payers: Sequence[Generation]
     result: ExecuteResult
     since: float
     gives_tokens: bool
@@ -36,12 +37,14 @@ class Runner:
     """Takes turns between a step of all streams and a chunk of one prompt.
 
     Attributes:
-        streaming: The jobs that are past their prompts. Each is in the slot of its index.
+        streaming: The generations that are past their prompts. Each is in the slot of its index.
         may_shorten_chunks: Whether a prompt is read in smaller chunks while others stream.
     """
 
-    def __init__(self, programs: Programs, line: Line, put: Callable[[Any], Any]) -> None:
-        self._programs, self._line, self._sizes = programs, line, programs.sizes
+    def __init__(
+        self, programs: Programs, scheduler: SlotScheduler, put: Callable[[Any], Any]
+    ) -> None:
+        self._programs, self._scheduler, self._sizes = programs, scheduler, programs.sizes
         self._prompt = DeviceState(lambda: put(programs.initial(of_prompt=True)))
         self._slots = DeviceState(lambda: put(programs.initial(of_prompt=False)))
         self.streaming: list[Generation] = []
@@ -66,7 +69,14 @@ class Runner:
             state.lose()
             state.arrays[0].block_until_ready()
 
-    def advance(self) -> bool:
+    def run(self) -> None:
+        """Serves until the admission is closed and empty, and then frees the states."""
+        while self._advance() or self._scheduler.wait_for_work():
+            self._scheduler.cancel_dropped()
+        self._prompt.lose()
+        self._slots.lose()
+
+    def _advance(self) -> bool:
         """Launches something or waits for something. False if there was neither."""
         try:
             self._fill_gaps()
@@ -77,26 +87,21 @@ class Runner:
                 return False
             self._finish_first()
         except _Failure as failure:
-            self._give_up(failure.state, failure.__cause__ or failure)
+            self._fail_all(failure.state, failure.__cause__ or failure)
         except Exception as error:  # such as a MemoryError: streams must not be left waiting
-            self._give_up(self._prompt, error)
-            self._give_up(self._slots, error)
+            self._fail_all(self._prompt, error)
+            self._fail_all(self._slots, error)
         return True
-
-    def close(self) -> None:
-        """Frees the states."""
-        self._prompt.lose()
-        self._slots.lose()
 
     def _launch_next(self) -> bool:
         # A cancelled prompt's last chunks could still fail, and spoil the state for the next.
         if not self._reading and not self._using(self._prompt):
-            self._reading = self._line.seat()
-        job = self._reading
-        has_chunk = job is not None and job.position < len(job.order.prompt)
-        if job and has_chunk and (self._is_prompts_turn or not self.streaming):
+            self._reading = self._scheduler.assign_slot()
+        generation = self._reading
+        has_chunk = generation is not None and generation.position < len(generation.params.prompt)
+        if generation and has_chunk and (self._is_prompts_turn or not self.streaming):
             self._is_prompts_turn = False
-            self._read_chunk(job)
+            self._read_chunk(generation)
         elif self.streaming:
             self._is_prompts_turn = True
             self._step()
@@ -108,25 +113,28 @@ class Runner:
             self._reading = None
         for slot in reversed(range(len(self.streaming))):
             if not self.streaming[slot].needs_steps:
-                self._line.vacate(self.streaming[slot])
+                self._scheduler.free_slot(self.streaming[slot])
                 last = self.streaming.pop()
                 if slot < (source := len(self.streaming)):
                     self.streaming[slot] = last
                     self._launch(Shape("move"), [last], [slot, source], {})
 
-    def _read_chunk(self, job: Generation) -> None:
-        start, prompt = job.position, job.order.prompt
+    def _read_chunk(self, generation: Generation) -> None:
+        start, prompt = generation.position, generation.params.prompt
         if start == 0 and self._prompt.used:
-            self._launch(Shape("clear"), [job], [], _PROMPT)
+            self._launch(Shape("clear"), [generation], [], _PROMPT)
         shape = self._chunk(start, len(prompt) - start)
         tokens = prompt[start : start + shape.size]
-        job.position += len(tokens)
-        is_last = job.position == len(prompt)
+        generation.position += len(tokens)
+        is_last = generation.position == len(prompt)
         padded = np.pad(tokens, (0, shape.size - len(tokens)), "edge")
-        args = [padded, start, len(tokens), *_sampling([job] * is_last, 1)]
+        args = [padded, start, len(tokens), *_sampling([generation] * is_last, 1)]
         self._prompt.used.add(0)
         self._launch(
-            shape, [job], args, {PROMPT_TOKENS_COUNTER: len(tokens), TOKENS_COUNTER: int(is_last)}
+            shape,
+            [generation],
+            args,
+            {PROMPT_TOKENS_COUNTER: len(tokens), TOKENS_COUNTER: int(is_last)},
         )
 
     def _chunk(self, start: int, left: int) -> Shape:
@@ -143,32 +151,38 @@ class Runner:
         return [smallest, *(s for s in fitting if self._seconds[s] <= patience)][-1]
 
     def _step(self) -> None:
-        jobs = list(self.streaming)
-        rows = round_up(self._sizes.slots, len(jobs))
+        generations = list(self.streaming)
+        rows = round_up(self._sizes.slots, len(generations))
         positions = np.zeros(rows, np.int32)
-        for slot, job in enumerate(jobs):
-            positions[slot], job.position = job.position, job.position + 1
+        for slot, generation in enumerate(generations):
+            positions[slot], generation.position = generation.position, generation.position + 1
         length = round_up(self._sizes.context, int(positions.max()) + 1)
-        for slot in self._slots.used.intersection(range(len(jobs), rows)):
+        for slot in self._slots.used.intersection(range(len(generations), rows)):
             self._slots.used.remove(slot)
-            self._launch(Shape("wipe"), jobs, [slot], {})
+            self._launch(Shape("wipe"), generations, [slot], {})
         self._last_step = shape = Shape("step", length, rows)
-        self._launch(shape, jobs, [positions, *_sampling(jobs, rows)], {TOKENS_COUNTER: 1})
+        self._launch(
+            shape, generations, [positions, *_sampling(generations, rows)], {TOKENS_COUNTER: 1}
+        )
 
-    def _start_streaming(self, job: Generation) -> None:
+    def _start_streaming(self, generation: Generation) -> None:
         """Only once the prompt has succeeded, or its failure would spread to all slots."""
         self._reading, slot = None, len(self.streaming)
-        if not job.needs_steps:
+        if not generation.needs_steps:
             return
-        self.streaming.append(job)
+        self.streaming.append(generation)
         self._slots.used.add(slot)
-        args = [slot, job.tokens[0], *self._prompt.arrays]
-        self._launch(Shape("insert"), [job], args, _PROMPT)
+        args = [slot, generation.tokens[0], *self._prompt.arrays]
+        self._launch(Shape("insert"), [generation], args, _PROMPT)
 
     def _launch(
-        self, shape: Shape, jobs: Sequence[Generation], args: list[Any], counters: Mapping[str, int]
+        self,
+        shape: Shape,
+        generations: Sequence[Generation],
+        args: list[Any],
+        counters: Mapping[str, int],
     ) -> None:
-        state, members = self._state_of(shape), [job.request for job in jobs]
+        state, members = self._state_of(shape), [generation.request for generation in generations]
         for member in members:
             member.count_in_next_step(counters)
         try:
@@ -176,40 +190,43 @@ class Runner:
         except Exception as cause:
             raise _Failure(state) from cause
         state.replace(result.outputs)
-        payers, gives_tokens = self._line.start_paying(jobs), bool(counters.get(TOKENS_COUNTER))
+        payers, gives_tokens = (
+            self._scheduler.begin_charge(generations),
+            bool(counters.get(TOKENS_COUNTER)),
+        )
         self._launched.append(
-            _Launched(shape, jobs, payers, result, time.monotonic(), gives_tokens)
+            _Launched(shape, generations, payers, result, time.monotonic(), gives_tokens)
         )
 
     def _finish_first(self) -> None:
-        shape, jobs, payers, result, since, gives_tokens = self._launched[0]
+        shape, generations, payers, result, since, gives_tokens = self._launched[0]
         try:
             outputs = result.wait()
             tokens = np.asarray(outputs[0]).tolist() if gives_tokens else []
         except Exception as cause:
             raise _Failure(self._state_of(shape)) from cause
         self._launched.popleft()
-        self._line.stop_paying(payers)
+        self._scheduler.end_charge(payers)
         began, self._free_since = max(since, self._free_since), time.monotonic()
         self._seconds[shape] += (self._free_since - began - self._seconds[shape]) / 4
-        self._line.give(jobs, tokens)
-        if gives_tokens and shape.kind == "prefill" and jobs[0] is self._reading:
-            self._start_streaming(jobs[0])
+        self._scheduler.deliver(generations, tokens)
+        if gives_tokens and shape.kind == "prefill" and generations[0] is self._reading:
+            self._start_streaming(generations[0])
 
-    def _give_up(self, state: DeviceState, cause: BaseException) -> None:
+    def _fail_all(self, state: DeviceState, cause: BaseException) -> None:
         """Ends the requests whose state is lost."""
         lost = self._using(state)
-        jobs = [job for each in lost for job in each.jobs]
-        jobs += self.streaming if state is self._slots else filter(None, [self._reading])
+        generations = [generation for each in lost for generation in each.generations]
+        generations += self.streaming if state is self._slots else filter(None, [self._reading])
         for each in lost:
             self._launched.remove(each)
-            self._line.stop_paying(each.payers)
-        if len(set(jobs)) > 1:
-            errors = shared_failures(jobs, cause)
+            self._scheduler.end_charge(each.payers)
+        if len(set(generations)) > 1:
+            errors = shared_failures(generations, cause)
         else:
-            errors = {job: job.failure(cause) for job in jobs}
-        for job, error in errors.items():
-            self._line.end(job, error)
+            errors = {generation: generation.failure(cause) for generation in generations}
+        for generation, error in errors.items():
+            self._scheduler.admission.end(generation, error)
         state.lose()
 
     def _using(self, state: DeviceState) -> list[_Launched]:
@@ -224,8 +241,8 @@ class _Failure(Exception):  # noqa: N818 - it never leaves this module
         self.state = state
 
 
-def _sampling(jobs: Sequence[Generation], rows: int) -> tuple[Any, Any]:
+def _sampling(generations: Sequence[Generation], rows: int) -> tuple[Any, Any]:
     seeds, settings = np.zeros((rows, 2), np.uint32), np.zeros((rows, 2), np.float32)
-    for row, order in enumerate(job.order for job in jobs):
-        seeds[row], settings[row] = divmod(order.seed, 2**32), (order.temperature, order.top_p)
+    for row, params in enumerate(generation.params for generation in generations):
+        seeds[row], settings[row] = divmod(params.seed, 2**32), (params.temperature, params.top_p)
     return seeds, settings

@@ -1,7 +1,6 @@
 """Traces and compiles one function at each of its padded shapes."""
 
 import contextlib
-import contextvars
 import functools
 import itertools
 import math
@@ -9,8 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 
@@ -21,9 +19,10 @@ from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.compiles import note_compile
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.serving import open_program
-from ifrt_py.serving.layout import UNUSUAL, Bucket, Layout
-from ifrt_py.serving.output_shapes import OutputShapes
+from ifrt_py.serving.buckets import open_program
+from ifrt_py.serving.buckets.layout import UNUSUAL, Bucket, Layout
+from ifrt_py.serving.buckets.output_shapes import OutputShapes
+from ifrt_py.serving.compiling import Compile, Progress, compile_in_background, compile_in_parallel
 from ifrt_py.serving.padded import Padded, as_data, shape_at
 
 MAX_BUCKETS = 1024
@@ -41,8 +40,6 @@ _TRACING_FLAGS = (
     "jax_numpy_rank_promotion",
     "jax_threefry_partitionable",
 )
-
-Progress: TypeAlias = Callable[[int, int], object]
 
 
 class BucketCompiler:
@@ -106,18 +103,12 @@ class BucketCompiler:
 
     def compile_all(self, progress: Progress) -> None:
         """Traces on this thread, whose JAX settings apply, while others compile."""
-        threads = min(MAX_PARALLEL_COMPILES, os.cpu_count() or 1)
-        total, waiting = len(self.buckets), iter(self.buckets)
-        progress(0, total)
-        with ThreadPoolExecutor(threads, "ifrt-compile") as pool:
-            started: dict[Bucket, Future[LoadedExecutable]] = {}
-            for done, bucket in enumerate(self.buckets, 1):
-                for ahead in itertools.islice(waiting, threads + 1 - len(started)):
-                    started[ahead] = pool.submit(
-                        contextvars.copy_context().run, self._compiled, ahead, self.program(ahead)
-                    )
-                self.compiled[bucket] = started.pop(bucket).result()
-                progress(done, total)
+
+        def trace(bucket: Bucket) -> Compile:
+            return functools.partial(self._compiled, bucket, self.program(bucket))
+
+        threads, take = min(MAX_PARALLEL_COMPILES, os.cpu_count() or 1), self.compiled.__setitem__
+        compile_in_parallel(self.buckets, trace, take, progress, threads=threads, ahead=threads + 1)
 
     def _compiled(self, bucket: Bucket, program: Program) -> LoadedExecutable:
         if bucket in self.compiled:
@@ -195,11 +186,7 @@ class OpenCompiler:
         for bucket in self.buckets:
             _check_conditions(program, dict(zip(self.sizes, bucket, strict=True)))
         # On another thread, so that the padding is checked meanwhile.
-        pool = ThreadPoolExecutor(1, "ifrt-compile")
-        self._compiling = pool.submit(
-            contextvars.copy_context().run, client.compile, program, options
-        )
-        pool.shutdown(wait=False)
+        self._compiling = compile_in_background(functools.partial(client.compile, program, options))
         leaves = self.compile(()).flatten(*examples) if examples else ()
         self._layout = open_program.layout_of(program, program.inputs, self.sizes, leaves)
         self.inputs = self._layout.inputs

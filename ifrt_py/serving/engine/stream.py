@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Self
 
 from ifrt_py.core.errors import CancelledError
-from ifrt_py.serving.generation.job import Generation
+from ifrt_py.serving.engine.generation import Generation
 from ifrt_py.system.latch import Latch
 
 
@@ -18,34 +18,40 @@ class Stream:
     block, and when nobody holds it any more.
     """
 
-    __slots__ = ("__weakref__", "_cancel", "_job", "_read")
+    __slots__ = ("__weakref__", "_cancel", "_generation", "_read")
 
-    def __init__(self, job: Generation, cancel: Callable[[int], bool]) -> None:
-        self._job, self._cancel, self._read = job, cancel, 0
+    def __init__(self, generation: Generation, cancel: Callable[[int], bool]) -> None:
+        self._generation, self._cancel, self._read = generation, cancel, 0
 
     def cancel(self) -> bool:
         """Ends the request in `CancelledError` if it has not ended. Says if it is cancelled."""
-        return self._cancel(self._job.id) or isinstance(self._job.outcome.value, CancelledError)
+        return self._cancel(self._generation.id) or isinstance(
+            self._generation.result.value, CancelledError
+        )
 
     @property
     def finish_reason(self) -> str | None:
         """`"stop"` or `"length"` once the last token has been made, and otherwise None."""
-        return self._job.finish_reason
+        return self._generation.finish_reason
 
     @property
     def waited(self) -> float | None:
         """The seconds from `generate` until it had a slot, or None if it has had none."""
-        return self._job.outcome.waited
+        return self._generation.result.waited
 
     @property
     def time_to_first_token(self) -> float | None:
         """The seconds from `generate` to that token, or None before it."""
-        return None if (times := self._job.times) is None else times[0] - self._job.submitted
+        return (
+            None
+            if (times := self._generation.times) is None
+            else times[0] - self._generation.submitted
+        )
 
     @property
     def time_per_token(self) -> float | None:
         """The mean seconds from one token to the next, or None before the second."""
-        times, gaps = self._job.times, len(self._job.tokens) - 1
+        times, gaps = self._generation.times, len(self._generation.tokens) - 1
         return (times[1] - times[0]) / gaps if times and gaps > 0 else None
 
     def __iter__(self) -> Self:
@@ -77,18 +83,22 @@ class Stream:
         self.cancel()
 
     def __repr__(self) -> str:
-        job, outcome = self._job, self._job.outcome.value
-        state = type(outcome).__name__ if isinstance(outcome, BaseException) else job.finish_reason
-        return f"<Stream for {job.label}: {len(job.tokens)} tokens, {state or 'pending'}>"
+        generation, result = self._generation, self._generation.result.value
+        state = generation.finish_reason or "pending"
+        if isinstance(result, BaseException):
+            state = type(result).__name__
+        return f"<Stream for {generation.label}: {len(generation.tokens)} tokens, {state}>"
 
     def _awaited(self) -> Latch | None:
         """What to wait for, if there is nothing to take. It may open for a token already taken."""
-        job, news = self._job, self._job.news  # first, so that a token from here on opens it
-        return news if job.outcome.value is None and self._read == len(job.tokens) else None
+        generation = self._generation
+        news = generation.news  # read first, so that any token from here on opens it
+        has_more = generation.result.value is not None or self._read < len(generation.tokens)
+        return None if has_more else news
 
     def _take(self, end: type[Exception]) -> int:
-        if self._read < len(self._job.tokens):
+        if self._read < len(self._generation.tokens):
             self._read += 1
-            return self._job.tokens[self._read - 1]
-        outcome = self._job.outcome.value
-        raise outcome.with_traceback(None) if isinstance(outcome, BaseException) else end
+            return self._generation.tokens[self._read - 1]
+        result = self._generation.result.value
+        raise result.with_traceback(None) if isinstance(result, BaseException) else end

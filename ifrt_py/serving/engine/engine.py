@@ -12,25 +12,22 @@ import numpy as np
 
 from ifrt_py.core import checks
 from ifrt_py.core.compile_options import CompileOptions
-from ifrt_py.core.device import device_label
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.events import STARTUP_KEY
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.request import request
-from ifrt_py.serving.bucket_compiler import Progress
-from ifrt_py.serving.buckets import checked_progress
-from ifrt_py.serving.fair_backlog import backlog_of
-from ifrt_py.serving.fair_share import FairShare
-from ifrt_py.serving.generation.job import Generation, Line, Order
-from ifrt_py.serving.generation.sizes import Sizes
-from ifrt_py.serving.model import Model
-from ifrt_py.serving.stream import Stream
-
-_JOIN_SECONDS = 0.2
+from ifrt_py.serving.admission.admission import Admission
+from ifrt_py.serving.admission.fair_share import FairShare, checked_fair
+from ifrt_py.serving.admission.lifetime import ClosedByWith, Lifetime
+from ifrt_py.serving.compiling import Progress, checked_progress
+from ifrt_py.serving.engine.generation import Generation, GenerationParams
+from ifrt_py.serving.engine.scheduler import SlotScheduler
+from ifrt_py.serving.engine.sizes import Sizes
+from ifrt_py.serving.engine.stream import Stream
 
 
-class Engine:
+class Engine(ClosedByWith):
     """Continuous batching of a stateful model. All methods are thread-safe.
 
     It compiles every size, and takes all its memory, when it is made. As a context manager, plain
@@ -72,14 +69,13 @@ class Engine:
         unchecked: bool = False,
     ) -> None:
         # These import jax.
-        from ifrt_py.serving.generation.checks import reads_alike_in_any_chunks, why_alone
-        from ifrt_py.serving.generation.programs import Programs
-        from ifrt_py.serving.generation.runner import Runner
-        from ifrt_py.serving.generation.threads import EngineThreads
+        from ifrt_py.serving.engine.checks import reads_alike_in_any_chunks, why_alone
+        from ifrt_py.serving.engine.programs import Programs
+        from ifrt_py.serving.engine.runner import Runner
 
         progress = checked_progress(client, progress)
         max_waiting, self._sizes = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
-        backlog_of(fair, ())  # so that a wrong one is refused before the compiles
+        fair = checked_fair(fair)
         is_checked = not checks.flag("unchecked", unchecked)
         programs = Programs(prefill, step, state, self._sizes)
         with request("engine start", **{STARTUP_KEY: True}):
@@ -91,15 +87,16 @@ class Engine:
                 programs = Programs(prefill, step, state, self._sizes)
                 programs.compile(client, weights, options, progress)
             self._sample = sample = next(iter(programs.executables.values()))
-            backlog = backlog_of(fair, list(map(device_label, sample.devices)))
-            self._line = Line(Model.of(sample), backlog, None, self._sizes.slots[-1], max_waiting)
-            runner = Runner(programs, self._line, lambda a: client.put(a, sample.devices[0]))
+            self._admission = Admission[Generation](
+                sample, self._sizes.slots[-1], max_waiting, fair
+            )
+            self._scheduler = SlotScheduler(self._admission)
+            runner = Runner(programs, self._scheduler, lambda a: client.put(a, sample.devices[0]))
             runner.warm_up()
             if is_checked:
                 runner.may_shorten_chunks = reads_alike_in_any_chunks(programs, options)
         self._vocabulary = programs.vocabulary
-        self._threads = EngineThreads(runner, self._line)
-        weakref.finalize(self, self._threads.abandon).atexit = False
+        self._lifetime = Lifetime(self, self._admission, "ifrt-engine", runner.run)
 
     def generate(
         self,
@@ -132,7 +129,7 @@ class Engine:
         try:
             _ = self._sample.bound_arrays  # raises if its client is closed or forked
             tokens = self._checked_prompt(prompt)
-            order = Order(
+            params = GenerationParams(
                 tokens,
                 self._room(len(tokens), max_tokens),
                 _stop_tokens(stop),
@@ -140,27 +137,24 @@ class Engine:
                 _number("top_p", top_p, 1),
                 secrets.randbits(64) if seed is None else checks.integer("seed", seed) % 2**64,
             )
-            seconds = None if timeout is None else checks.seconds("timeout", timeout)
-            priority = checks.integer("priority", priority)
-            job = Generation(self._sample, order, _for_sharing(options), seconds, priority)
-            stream = Stream(job, self._line.cancel)
-            weakref.finalize(stream, self._threads.withdraw, job.id).atexit = False
-            self._line.add(job, held=False)
+            generation = Generation(self._sample, params, _for_sharing(options), timeout, priority)
+            stream = Stream(generation, self._admission.cancel)
+            weakref.finalize(stream, self._scheduler.note_dropped, generation.id).atexit = False
+            self._admission.add(generation)
         except Exception as error:
             self._sample._record_refusal(options, error)
             raise
-        self._threads.wake()
         return stream
 
     @property
     def waiting(self) -> int:
         """How many requests wait for a slot."""
-        return len(self._line.backlog)
+        return len(self._admission.backlog)
 
     @property
     def in_flight(self) -> int:
         """How many have one."""
-        return self._line.in_flight
+        return len(self._admission.places)
 
     def close(self, *, cancel: bool = False, timeout: float | None = None) -> None:
         """Refuses new requests, and returns once every stream has ended.
@@ -169,30 +163,12 @@ class Engine:
             cancel: Cancels all requests, instead of finishing them.
             timeout: After these seconds, cancels those that are left.
         """
-        seconds = None if timeout is None else checks.seconds("timeout", timeout)
-        if not self._threads.is_inherited:
-            self._line.close(cancel=cancel)
-            self._line.drain(seconds)
-            # With no stream left, only a caller with time waits for the last step.
-            self._threads.join(_JOIN_SECONDS if cancel or seconds is not None else None)
-
-    def __enter__(self) -> "Engine":
-        return self
-
-    def __exit__(self, kind: object, *rest: object) -> None:
-        self.close(cancel=kind is not None)
-
-    async def __aenter__(self) -> "Engine":
-        return self
-
-    async def __aexit__(self, kind: object, *rest: object) -> None:
-        import asyncio
-
-        await asyncio.to_thread(self.__exit__, kind)
+        # With no stream left, only a caller with time waits for the last step.
+        self._lifetime.close(cancel, timeout, wait_for_device=not cancel and timeout is None)
 
     def __repr__(self) -> str:
         slots = f"{self.in_flight} of {self._sizes.slots[-1]} slots of {self._sizes.context[-1]}"
-        closed = ", closed" if self._line.closed else ""
+        closed = ", closed" if self._admission.closed else ""
         return f"<Engine with {slots} tokens in use, {self.waiting} waiting{closed}>"
 
     def _checked_prompt(self, prompt: Any) -> Any:

@@ -1,9 +1,7 @@
 """Compiles everything that an engine will run."""
 
-import contextlib
-import contextvars
+import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,10 +13,10 @@ from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.serving.bucket_compiler import Progress
-from ifrt_py.serving.generation.sampling import next_tokens
-from ifrt_py.serving.generation.sizes import Sizes
-from ifrt_py.serving.generation.state import StateShape
+from ifrt_py.serving.compiling import Compile, Progress, compile_in_parallel
+from ifrt_py.serving.engine.sampling import next_tokens
+from ifrt_py.serving.engine.sizes import Sizes
+from ifrt_py.serving.engine.state import StateShape
 from ifrt_py.serving.weights import Weights
 
 _NUMBER = np.zeros((), np.int32)
@@ -59,21 +57,21 @@ class Programs:
         self, client: Client, weights: Any, options: CompileOptions | None, progress: Progress
     ) -> None:
         """Traces and binds on this thread, whose JAX settings apply, while another compiles."""
-        shapes, shared = list(self._shapes()), None
-        progress(0, len(shapes))
-        with ThreadPoolExecutor(1, "ifrt-compile") as pool, contextlib.ExitStack() as stack:
-            stack.callback(pool.shutdown, cancel_futures=True)  # or Ctrl-C would wait for them all
-            compiles = [
-                pool.submit(contextvars.copy_context().run, client.compile, program, options)
-                for program in (self._trace(shape, weights) for shape in shapes)
-            ]
-            for done, (shape, compiled) in enumerate(zip(shapes, compiles, strict=True), 1):
-                executable = compiled.result()
-                if shape.kind in ("prefill", "step"):
-                    shared = shared or Weights(client, executable, [weights], packed=1)
-                    executable = shared.bind(executable)
-                self.executables[shape] = executable
-                progress(done, len(shapes))
+        shapes = list(self._shapes())
+        shared: Weights | None = None
+
+        def trace(shape: Shape) -> Compile:
+            return functools.partial(client.compile, self._trace(shape, weights), options)
+
+        def take(shape: Shape, executable: LoadedExecutable) -> None:
+            nonlocal shared
+            if shape.kind in ("prefill", "step"):
+                shared = shared or Weights(client, executable, [weights], packed=1)
+                executable = shared.bind(executable)
+            self.executables[shape] = executable
+
+        # Binding compiles too, so one other thread is enough.
+        compile_in_parallel(shapes, trace, take, progress, threads=1, ahead=len(shapes))
 
     def initial(self, *, of_prompt: bool) -> list[Any]:
         """The flat state for a prompt, or that of all slots."""

@@ -10,10 +10,10 @@ from ifrt_py.core import arguments, conditions, python_values
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.serving import open_program
+from ifrt_py.serving.buckets import open_program
+from ifrt_py.serving.buckets.layout import Bucket, Item, Layout, Sizes
 from ifrt_py.serving.isolation.proof import Proof
 from ifrt_py.serving.isolation.subject import Subject
-from ifrt_py.serving.layout import Bucket, Item, Layout, Sizes
 from ifrt_py.serving.padded import Padded, shape_at
 
 # NumPy arguments of types that have passed before need no second look.

@@ -3,29 +3,29 @@
 import functools
 import threading
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ifrt_py.core import arguments, checks
-from ifrt_py.core.device import device_label
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.serving.batching import Batching, batched, filled_in, in_common, why_alone
-from ifrt_py.serving.buckets import Buckets, buckets_model
-from ifrt_py.serving.fair_backlog import backlog_of
-from ifrt_py.serving.fair_share import FairShare
-from ifrt_py.serving.job import Job
-from ifrt_py.serving.model import Model
-from ifrt_py.serving.scheduler import Scheduler
-from ifrt_py.serving.threads import QueueThreads
-from ifrt_py.serving.ticket import Ticket
+from ifrt_py.serving.admission.admission import Admission
+from ifrt_py.serving.admission.fair_share import FairShare, checked_fair
+from ifrt_py.serving.admission.lifetime import ClosedByWith, Lifetime
+from ifrt_py.serving.admission.queued_request import Stage
+from ifrt_py.serving.buckets.buckets import Buckets
+from ifrt_py.serving.buckets.model import Model
+from ifrt_py.serving.queue.batching import Batching, batched, filled_in, in_common, why_alone
+from ifrt_py.serving.queue.call import Call
+from ifrt_py.serving.queue.scheduler import BatchScheduler
+from ifrt_py.serving.queue.threads import QueueThreads
+from ifrt_py.serving.queue.ticket import Ticket
 
 MAX_IN_FLIGHT = 256
 
 
-class Queue:
+class Queue(ClosedByWith):
     """Runs requests from any thread or task, with deadlines, priorities and a bound.
 
     As a context manager, plain or asynchronous, it closes at the end of the block: it drains, or
@@ -57,26 +57,23 @@ class Queue:
                 f"batching should be a serving.Batching() or None, got {batching!r}"
             )
         if batching is not None and isinstance(exe, LoadedExecutable | Buckets):
-            batching = filled_in(
-                batching, exe if isinstance(exe, LoadedExecutable) else buckets_model(exe)
-            )
+            batching = filled_in(batching, exe if isinstance(exe, LoadedExecutable) else exe._model)
         self._served, model = exe, _model_of(exe, batching)
         if batching is not None and (problem := why_alone(model, batching)) is not None:
             message = f"each request to {exe.name} runs alone, as {problem}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             batching, model = None, _model_of(exe, None)
-        devices = list(map(device_label, model.sample.devices))
         self._swapping = threading.Lock()
-        self._scheduler = Scheduler(
-            model,
-            backlog_of(fair, devices),
-            batching,
+        self._admission = Admission[Call](
+            model.sample,
             checks.integer("max_in_flight", max_in_flight, 1, MAX_IN_FLIGHT),
             checks.integer("max_waiting", max_waiting, 0),
+            checked_fair(fair),
         )
-        self._in_common = in_common(self._scheduler.model, batching)
-        self._threads = QueueThreads(self._scheduler, to_host)
-        weakref.finalize(self, self._threads.abandon).atexit = False
+        self._scheduler = BatchScheduler(self._admission, model, batching)
+        self._in_common = in_common(model, batching)
+        threads = QueueThreads(self._scheduler, to_host)
+        self._lifetime = Lifetime(self, self._admission, "ifrt-queue", threads.launch_all)
 
     def submit(
         self,
@@ -97,18 +94,16 @@ class Queue:
         """
         model = self._scheduler.model
         try:
-            seconds = None if timeout is None else checks.seconds("timeout", timeout)
-            priority = checks.integer("priority", priority)
-            job = Job(model.sample, model.admit(args), options, seconds, priority)
-            job.common = self._in_common(job)
-            kept = job.request.options.non_donatable_input_indices
-            arguments.check_kept(job.label, kept, len(args))
-            self._scheduler.add(job, held=bool(model.on_device(job.item)))
+            call = Call(model.sample, model.admit(args), options, timeout, priority)
+            call.common = self._in_common(call)
+            kept = call.request.options.non_donatable_input_indices
+            arguments.check_kept(call.label, kept, len(args))
+            self._admission.add(call, Stage.HELD if model.on_device(call.item) else Stage.WAITING)
         except Exception as error:
             model.sample._record_refusal(options, error)
             raise
-        withdraw = functools.partial(self._scheduler.cancel, job.id)
-        return Ticket(job.label, job.outcome, withdraw, job.request)
+        withdraw = functools.partial(self._admission.cancel, call.id)
+        return Ticket(call.label, call.result, withdraw, call.request)
 
     def swap_weights(self, *bound_pytrees: Any) -> None:
         """Replaces all the bound arguments, with no compile and no pause.
@@ -123,21 +118,22 @@ class Queue:
             for array in model.sample.bound_arrays:
                 array.block_until_ready()
             self._served, self._scheduler.model = served, model
+            self._admission.executable = model.sample  # or the old weights would stay
 
     @property
     def waiting(self) -> int:
         """How many requests are in front of the device."""
-        return len(self._scheduler.backlog)
+        return len(self._admission.backlog)
 
     @property
     def in_flight(self) -> int:
         """How many executions the device has."""
-        return self._scheduler.in_flight
+        return len(self._admission.places)
 
     @property
     def refused(self) -> int:
         """How many requests have found the queue full, or lost their place in it."""
-        return self._scheduler.refused
+        return self._admission.refused
 
     def close(self, *, cancel: bool = False, timeout: float | None = None) -> None:
         """Refuses new requests, and returns once every ticket has ended.
@@ -148,38 +144,20 @@ class Queue:
             timeout: After these seconds, cancels those that still wait, and ends the tickets of
                 those that still run in `DeadlineExceededError`.
         """
-        seconds = None if timeout is None else checks.seconds("timeout", timeout)
-        if not self._threads.is_inherited:
-            self._scheduler.close(cancel=cancel)
-            self._scheduler.drain(seconds)
-            self._threads.join()
-
-    def __enter__(self) -> "Queue":
-        return self
-
-    def __exit__(self, kind: object, *rest: object) -> None:
-        self.close(cancel=kind is not None)
-
-    async def __aenter__(self) -> "Queue":
-        return self
-
-    async def __aexit__(self, kind: object, *rest: object) -> None:
-        import asyncio
-
-        await asyncio.to_thread(self.__exit__, kind)
+        self._lifetime.close(cancel, timeout, wait_for_device=False)
 
     def __repr__(self) -> str:
-        scheduler = self._scheduler
-        closed = ", closed" if scheduler.closed else ""
+        admission = self._admission
+        closed = ", closed" if admission.closed else ""
         return (
-            f"<Queue for {self._served.name}: {self.waiting} of {scheduler.max_waiting} waiting, "
-            f"{self.in_flight} of {scheduler.max_in_flight} in flight{closed}>"
+            f"<Queue for {self._served.name}: {self.waiting} of {admission.max_waiting} waiting, "
+            f"{self.in_flight} of {admission.max_in_flight} in flight{closed}>"
         )
 
 
 def _model_of(served: LoadedExecutable | Buckets, batching: Batching | None) -> Model:
     if isinstance(served, Buckets):
-        model = buckets_model(served)
+        model = served._model
     elif isinstance(served, LoadedExecutable):
         model = Model.of(served, rows=batching.dimension if batching else None)
     else:

@@ -12,11 +12,11 @@ from ifrt_py.core import checks, custom_calls
 from ifrt_py.core.custom_options import PROFILING_KEY
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.serving import open_program
+from ifrt_py.serving.buckets import open_program
+from ifrt_py.serving.buckets.model import Model
 from ifrt_py.serving.isolation.rows import Rows
 from ifrt_py.serving.isolation.subject import Sizes, Subject, small_sizes
-from ifrt_py.serving.job import Job
-from ifrt_py.serving.model import Model
+from ifrt_py.serving.queue.call import Call
 
 OPEN_MAX_SIZE = 64
 
@@ -154,23 +154,23 @@ def why_alone(model: Model, batching: Batching) -> str | None:
     return Rows(subject, rows, counts, axes, base).problem(weights, others)
 
 
-def in_common(model: Model, batching: Batching | None) -> Callable[[Job], object]:
+def in_common(model: Model, batching: Batching | None) -> Callable[[Call], object]:
     """Gives what a request must have in common with the others of its batch."""
     if batching is None:
-        return lambda job: None
+        return lambda call: None
     program, names, rows = model.sample.program, batching.reads, batching.dimension
     shared = [i for i, own in enumerate(model.layout.inputs) if not own or rows not in own.shape]
     reads_all = names is None and custom_calls.may_read_options(
         program.custom_calls, program.bytecode
     )
 
-    def common(job: Job) -> object:
-        options = job.request.custom_options
+    def common(call: Call) -> object:
+        options = call.request.custom_options
         if reads_all:
             read: Any = {k: repr(v) for k, v in options.items() if k not in _FOR_PROFILING}
         else:
             read = [repr(options.get(name)) for name in names or ()]
-        return read, [_identity(job.item.args[index]) for index in shared]
+        return read, [_identity(call.item.args[index]) for index in shared]
 
     return common
 
@@ -184,8 +184,8 @@ def _identity(arg: Any) -> object:
 
 
 def gather(
-    head: Job, candidates: Iterator[Job], model: Model, batching: Batching
-) -> tuple[list[Job], bool]:
+    head: Call, candidates: Iterator[Call], model: Model, batching: Batching
+) -> tuple[list[Call], bool]:
     """`head` with the candidates that go well with it, and whether the batch is full.
 
     Padding costs as much as data, so no member makes the others wider: those of the first one's
@@ -199,27 +199,27 @@ def gather(
     never_padded = [name for name, _ in shape if layout.sizes[name] is open_program.EVERY_SIZE]
     members, smaller, rows = [head], [], head.item.sizes[dimension]
 
-    def add(job: Job, room: int) -> None:
+    def add(call: Call, room: int) -> None:
         nonlocal rows
-        if rows + job.item.sizes[dimension] <= room:
-            rows += job.item.sizes[dimension]
-            members.append(job)
+        if rows + call.item.sizes[dimension] <= room:
+            rows += call.item.sizes[dimension]
+            members.append(call)
 
-    for job in itertools.islice(candidates, _BATCHES_OF_LOOKAHEAD * limit):
+    for call in itertools.islice(candidates, _BATCHES_OF_LOOKAHEAD * limit):
         if rows >= limit:
             break
-        margins = [size - job.item.padded[name] for name, size in shape]
-        if job.alone or job.common != head.common or min(margins, default=0) < 0:
+        margins = [size - call.item.padded[name] for name, size in shape]
+        if call.alone or call.common != head.common or min(margins, default=0) < 0:
             continue
         if not any(margins):
-            add(job, limit)
-        elif all(job.item.sizes[name] == head.item.sizes[name] for name in never_padded):
-            smaller.append(job)
+            add(call, limit)
+        elif all(call.item.sizes[name] == head.item.sizes[name] for name in never_padded):
+            smaller.append(call)
     room = min(layout.round_up(dimension, rows), limit)
-    for job in smaller:
-        add(job, room)
+    for call in smaller:
+        add(call, room)
     is_full = rows >= limit
-    while len(members) > 1 and not model.takes([job.item for job in members]):
+    while len(members) > 1 and not model.takes([call.item for call in members]):
         members.pop()
         is_full = True
     return members, is_full

@@ -14,8 +14,8 @@ from ifrt_py.core.errors import Error
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, remembered
-from ifrt_py.serving.generation.programs import Programs, Shape
-from ifrt_py.serving.generation.sizes import round_up
+from ifrt_py.serving.engine.programs import Programs, Shape
+from ifrt_py.serving.engine.sizes import round_up
 from ifrt_py.serving.isolation import comparing, probes
 from ifrt_py.serving.isolation.cuts import cut_out
 from ifrt_py.serving.isolation.rows import Rows

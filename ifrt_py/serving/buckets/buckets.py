@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,13 +17,14 @@ from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.runtime.own_request import ensure_request
-from ifrt_py.serving.bucket_compiler import BucketCompiler, OpenCompiler, Progress
+from ifrt_py.serving.buckets.compiler import BucketCompiler, OpenCompiler
+from ifrt_py.serving.buckets.layout import UNUSUAL, Bucket, Sizes
+from ifrt_py.serving.buckets.model import Model
+from ifrt_py.serving.compiling import Progress, checked_progress
 from ifrt_py.serving.isolation.cuts import Cut
 from ifrt_py.serving.isolation.padding import MAX_REMEMBERED_TRIALS, Padding
 from ifrt_py.serving.isolation.proof import Proof
 from ifrt_py.serving.isolation.subject import Subject
-from ifrt_py.serving.layout import UNUSUAL, Bucket, Sizes
-from ifrt_py.serving.model import Model
 from ifrt_py.serving.weights import Weights
 
 
@@ -236,27 +236,3 @@ def _cuts_by_shape(compiler: BucketCompiler | OpenCompiler) -> Callable[[Sizes, 
             return None
 
     return lambda real, _: cuts(tuple(real.values()))
-
-
-def buckets_model(buckets: Buckets) -> Model:
-    """What a queue serves."""
-    return buckets._model
-
-
-def checked_progress(client: Client, progress: Progress | None) -> Progress:
-    """Checks the arguments for compiling many shapes, and gives what shows their progress."""
-    if not isinstance(client, Client):
-        raise InvalidArgumentError(
-            f"client should come from ifrt.get_client(), got {type(client).__name__}"
-        )
-    if progress is not None and not callable(progress):
-        raise InvalidArgumentError(
-            f"progress should be a function of (done, total) or None, got {progress!r}"
-        )
-    return progress or _show_on_terminal
-
-
-def _show_on_terminal(done: int, total: int) -> None:
-    if sys.stderr is not None and sys.stderr.isatty():
-        end = "\n" if done == total else ""
-        print(f"\rcompiled {done} of {total} shapes", end=end, file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""`Buckets`: padding requests to compiled shapes, and cutting their outputs."""

@@ -1,0 +1,1 @@
+"""`Queue`: requests that each need one execution, alone or in a batch."""
