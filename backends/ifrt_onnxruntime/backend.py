@@ -11,7 +11,7 @@ from ifrt_onnxruntime.executable import SessionExecutable
 from ifrt_onnxruntime.session import OPTIMIZATION_LEVELS, Session, Settings
 from ifrt_onnxruntime.tracer import Tracer
 from ifrt_py import CompileError, CompileOptions, Error, Program, ResourceExhaustedError, backend
-from ifrt_py.frontends.onnx.weights import without_weights
+from ifrt_py.extend import onnx_weights
 
 MAX_THREADS = 1024
 
@@ -64,7 +64,7 @@ class OnnxRuntimeBackend(backend.Backend):
             )
         settings, model = self._settings(), program.bytecode
         # ONNX Runtime uses the weights where they are, if they happen to be aligned.
-        light = model if program.external_data else without_weights(model)
+        light = model if program.external_data else onnx_weights.without_weights(model)
         try:
             session = Session(
                 light, program.external_data, settings, whole=None if light is model else model

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ifrt_py import Program
-from ifrt_py.frontends.onnx.graph import Graph, Model, Node
-from ifrt_py.frontends.onnx.libraries import CRASH_WHEN_EMPTY
+from ifrt_py.extend import onnx_graph
 
 _ALL = range(8)
 # For ONNX's own ops, the operands whose values decide the size of a result or the amount of work.
@@ -45,14 +44,14 @@ def time_follows_from_shapes(program: Program) -> bool:
     """Whether two runs on inputs of the same shapes take about as long, whatever the values."""
     if any(spec.dtype.kind in "OT" for spec in program.inputs):
         return False  # a shape does not say how long the strings, sequences and maps are
-    model = Model(program.bytecode, program.external_data)
+    model = onnx_graph.Model(program.bytecode, program.external_data)
     steady = {f"com.microsoft.{op}" for op in _STEADY_ELSEWHERE.split()} | model.functions.keys()
     return _is_steady(model.graph, {spec.path for spec in program.inputs}, steady) and all(
         _is_steady(function, set(function.inputs), steady) for function in model.functions.values()
     )
 
 
-def _is_steady(graph: Graph, varying: set[str], steady_ops: set[str]) -> bool:
+def _is_steady(graph: onnx_graph.Graph, varying: set[str], steady_ops: set[str]) -> bool:
     """`varying` names the values that can differ between runs of one shape. It is added to."""
     for node in graph.nodes:
         kind, subgraphs = node.kind, node.subgraphs()
@@ -72,7 +71,7 @@ def _is_steady(graph: Graph, varying: set[str], steady_ops: set[str]) -> bool:
 
 def op_that_may_crash(program: Program, empty_inputs: Iterable[str]) -> str | None:
     """An op that cannot take an empty tensor, and may get one from those inputs."""
-    model = Model(program.bytecode, program.external_data)
+    model = onnx_graph.Model(program.bytecode, program.external_data)
     for function in model.functions.values():
         if found := next(_crashing_ops(function.nodes), None):
             return found
@@ -88,9 +87,9 @@ def op_that_may_crash(program: Program, empty_inputs: Iterable[str]) -> str | No
     return None
 
 
-def _crashing_ops(nodes: Iterable[Node]) -> Iterator[str]:
+def _crashing_ops(nodes: Iterable[onnx_graph.Node]) -> Iterator[str]:
     for node in nodes:
-        if (op := node.kind.rpartition(".")[2]) in CRASH_WHEN_EMPTY:
+        if (op := node.kind.rpartition(".")[2]) in onnx_graph.CRASH_WHEN_EMPTY:
             yield op
         for graph in node.subgraphs():
             yield from _crashing_ops(graph.nodes)

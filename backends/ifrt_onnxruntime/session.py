@@ -11,7 +11,7 @@ import attrs
 
 from ifrt_onnxruntime import providers
 from ifrt_onnxruntime.c_api import FATAL, api, call_with_out_param
-from ifrt_py.frontends.onnx.weights import OWN_FILE
+from ifrt_py.extend import onnx_weights
 
 OPTIMIZATION_LEVELS = {"disabled": 0, "basic": 1, "extended": 2, "all": 99}
 
@@ -94,7 +94,11 @@ def _configure(options: int, settings: Settings) -> None:
 
 
 def _lend(options: int, whole: bytes) -> None:
-    file = _names([OWN_FILE]), (ctypes.c_char_p * 1)(whole), (ctypes.c_size_t * 1)(len(whole))
+    file = (
+        _names([onnx_weights.OWN_FILE]),
+        (ctypes.c_char_p * 1)(whole),
+        (ctypes.c_size_t * 1)(len(whole)),
+    )
     api().AddExternalInitializersFromFilesInMemory(options, *file, 1)
     in_place = b"session.use_external_initializer_file_buffers_directly"
     api().AddSessionConfigEntry(options, in_place, b"1")

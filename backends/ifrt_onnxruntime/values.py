@@ -14,9 +14,7 @@ from numpy.typing import NDArray
 from ifrt_onnxruntime.c_api import api, call_with_out_param
 from ifrt_onnxruntime.session import Session, Settings
 from ifrt_py import ArraySpec, InvalidArgumentError, Program
-from ifrt_py.core import arguments
-from ifrt_py.frontends.onnx.schema import dtype_of, protos, text
-from ifrt_py.frontends.onnx.weights import parse_without_weights
+from ifrt_py.extend import from_scalar, onnx_schema, onnx_weights
 
 # `enum ONNXTensorElementDataType`, from 1. Its last few are not in the order of onnx.proto, so a
 # number of the one must become a dtype before it is compared with a number of the other.
@@ -47,8 +45,8 @@ def declared_types(program: Program) -> dict[str, Any]:
     """The `TypeProto` of each input that is a sequence, a map or optional."""
     if not (wanted := {spec.path for spec in program.inputs if spec.dtype.kind == "O"}):
         return {}
-    inputs = parse_without_weights(program.bytecode).graph.input
-    types = {text(value.name): value.type for value in inputs}
+    inputs = onnx_weights.parse_without_weights(program.bytecode).graph.input
+    types = {onnx_schema.text(value.name): value.type for value in inputs}
     return {name: copy.deepcopy(types[name]) for name in wanted}  # a part would keep the model
 
 
@@ -115,10 +113,12 @@ class _Values(contextlib.ExitStack):
             return self._compound(_SEQUENCE, parts) if parts else self._empty_sequence(part)
         if declared.HasField("map_type"):
             kinds = declared.map_type
-            keys = _column(_checked(held, dict), dtype_of(kinds.key_type))
-            values = _column(held.values(), dtype_of(kinds.value_type.tensor_type.elem_type))
+            keys = _column(_checked(held, dict), onnx_schema.dtype_of(kinds.key_type))
+            values = _column(
+                held.values(), onnx_schema.dtype_of(kinds.value_type.tensor_type.elem_type)
+            )
             return self._compound(_MAP, [self.tensor(keys), self.tensor(values)])
-        wanted = dtype_of(declared.tensor_type.elem_type)
+        wanted = onnx_schema.dtype_of(declared.tensor_type.elem_type)
         if element_type(_checked(held, np.ndarray).dtype) != element_type(wanted):
             name = "string" if wanted.kind == "T" else wanted
             raise TypeError(f"expected {name}, got {held.dtype}")
@@ -153,7 +153,9 @@ class _Values(contextlib.ExitStack):
         dtype = {"name": "dtype", "type": "INT", "i": part.tensor_type.elem_type}
         node = {"op_type": "SequenceEmpty", "output": ["y"], "attribute": [dtype]}
         graph = {"name": "empty", "node": [node], "output": [{"name": "y"}]}
-        model = protos().ModelProto(ir_version=8, graph=graph, opset_import=[{"version": 13}])
+        model = onnx_schema.protos().ModelProto(
+            ir_version=8, graph=graph, opset_import=[{"version": 13}]
+        )
         session = Session(model.SerializeToString(), {}, Settings())
         return self.owned(session.run(None, {}, ["y"])[0])
 
@@ -174,7 +176,7 @@ def _column(items: Iterable[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _number(item: Any, spec: ArraySpec) -> NDArray[Any]:
     try:
-        return arguments.from_scalar(item, spec)
+        return from_scalar(item, spec)
     except (InvalidArgumentError, KeyError) as error:
         raise ValueError(f"{item!r:.40} in a map does not fit {spec.dtype}") from error
 

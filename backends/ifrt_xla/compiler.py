@@ -13,8 +13,8 @@ from jax.extend.mlir import ir
 
 from ifrt_py import CompileError, Program
 from ifrt_py.core import custom_calls
-from ifrt_py.system import reentry, source_paths
-from ifrt_py.system.protobuf import field
+from ifrt_py.extend import protobuf, source_paths
+from ifrt_py.system import reentry
 from ifrt_xla import jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
 from ifrt_xla.schema import protos
 from ifrt_xla.tracing.tracer import MODULE_PREFIX
@@ -135,7 +135,7 @@ class Compiler:
             if folder := str(self.overrides.get(name) or getattr(settings, name, "")).encode():
                 blank = bytes(len(folder))
                 setting = protos().DebugOptions(**{name: folder}).SerializeToString()
-                data = data.replace(setting, field(_UNUSED_FIELD, blank))
+                data = data.replace(setting, protobuf.field(_UNUSED_FIELD, blank))
                 # An override is also kept by its name. Loading takes our options in its place.
                 entry = protos().CompileOptionsProto.EnvOptionOverridesEntry
                 old, new = (

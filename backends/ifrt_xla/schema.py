@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ifrt_py.system import protobuf
-from ifrt_py.system.once import once
+from ifrt_py.extend import once, protobuf
 
 
 @once

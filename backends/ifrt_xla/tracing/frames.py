@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ifrt_py
-from ifrt_py.system.source_paths import LIBRARY
+from ifrt_py.extend import source_paths
 
 _NNX_LAYERS, _NNX_JIT = "/flax/nnx/nn/", "/flax/nnx/transforms/compilation.py"
 
@@ -27,7 +27,9 @@ class Frames:
     def __init__(self, tables: Mapping[str, Mapping[str, str]], paths: Mapping[str, str]) -> None:
         self._tables, self._paths = tables, paths
         folders = Path(ifrt_py.__file__).parent, Path(__file__).parent.parent
-        self._ours = tuple(name for f in folders for name in (f"{f}/", f"{LIBRARY}{f.name}/"))
+        self._ours = tuple(
+            name for f in folders for name in (f"{f}/", f"{source_paths.LIBRARY}{f.name}/")
+        )
         self._standard_library = f"{sysconfig.get_path('stdlib')}/"
         self._known: dict[str, tuple[str, list[str]]] = {}
         files = [*tables["FileNames"].values(), *paths.values()]
@@ -61,7 +63,7 @@ class Frames:
 
     def _is_library(self, file: str) -> bool:
         is_installed = "/site-packages/" in file or "/dist-packages/" in file
-        others = *self._ours, self._standard_library, LIBRARY, "<frozen"
+        others = *self._ours, self._standard_library, source_paths.LIBRARY, "<frozen"
         return is_installed or file.startswith(others)
 
     def _modules(self, stack: list[Frame]) -> list[str]:

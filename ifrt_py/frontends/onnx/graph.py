@@ -12,6 +12,9 @@ from ifrt_py.frontends.onnx import external_data, model
 from ifrt_py.frontends.onnx.schema import dtype_of, text
 from ifrt_py.frontends.onnx.weights import OWN_FILE
 
+# ONNX Runtime 1.32 ends the process if it runs one of these on a tensor with no elements.
+CRASH_WHEN_EMPTY = ("ConvTranspose", "GRU", "InstanceNormalization", "LSTM", "RNN")
+
 
 class Tensor:
     """A weight. Its data is a view of the model's bytes wherever it can be."""

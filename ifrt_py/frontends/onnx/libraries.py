@@ -6,9 +6,6 @@ from typing import Any
 
 from ifrt_py.core.errors import UnavailableError
 
-# ONNX Runtime 1.32 ends the process if it runs one of these on a tensor with no elements.
-CRASH_WHEN_EMPTY = ("ConvTranspose", "GRU", "InstanceNormalization", "LSTM", "RNN")
-
 FATAL = 4  # as a level of logging. Errors reach the caller, so they need not be printed too.
 
 

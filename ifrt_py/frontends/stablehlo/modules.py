@@ -15,8 +15,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from ifrt_py.core.errors import CompileError, InvalidArgumentError, UnimplementedError
 from ifrt_py.frontends import jax_internals
-from ifrt_py.frontends.stablehlo import own_options
-from ifrt_py.system import source_paths
+from ifrt_py.frontends.stablehlo import own_options, source_paths
 
 BYTECODE_MAGIC = b"ML\xefR"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")

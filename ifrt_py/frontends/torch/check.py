@@ -10,6 +10,7 @@ import torch.utils._pytree as pytree
 
 from ifrt_py.core.errors import CompileError
 from ifrt_py.frontends.onnx import libraries
+from ifrt_py.frontends.onnx.graph import CRASH_WHEN_EMPTY
 from ifrt_py.frontends.torch import state, tensors
 from ifrt_py.frontends.torch.call import Call
 from ifrt_py.frontends.torch.sizes import Point, Sizes
@@ -55,7 +56,7 @@ def _check_small_sizes(name: str, pair: "_Pair", sizes: Sizes) -> None:
 
 def _agree(name: str, pair: "_Pair", shapes: Sequence[Sequence[int]], small: Point) -> bool:
     is_empty = any(0 in shape for shape in shapes)
-    if is_empty and pair.has_op(*libraries.CRASH_WHEN_EMPTY):
+    if is_empty and pair.has_op(*CRASH_WHEN_EMPTY):
         return False
     try:
         problem = pair.difference_at(shapes)
