@@ -66,13 +66,13 @@ class Gate:
 
         self.exe = client.compile(ifrt.Program.from_jax(gated, MATRIX))
         executable = backend_executable(self.exe)
-        run = type(executable).run
+        run = type(executable).launch
 
         def noted(executable, args, launch):
             _launched[run_id.of_launch(launch.id)] = self, launch.custom_options
             return run(executable, args, launch)
 
-        executable.__class__ = type("Noted", (type(executable),), {"run": noted})
+        executable.__class__ = type("Noted", (type(executable),), {"launch": noted})
 
     def hold(self, key, *, stream=0, fill_status=False, **more):
         """Launches an execution, and returns once it is running and held."""

@@ -34,13 +34,10 @@ def options_set(name, **values):
             ifrt.set_options(name, before)
 
 
-def toy(
-    run=lambda args, launch: args, *, inline=False, asynchronous=False, shortcut=None, **attributes
-):
+def toy(run=lambda args, launch: args, *, inline=False, asynchronous=False, **attributes):
     """Registers a backend around `run`, and gives its name. Use the fixture `own_registry`."""
     executable = type("Exe", (backend.Executable,), {"run": lambda _, *call: run(*call)})
     executable.inline, executable.asynchronous = inline, asynchronous
-    executable.shortcut = lambda _, bound: shortcut
     options = (
         backend.Option("verbose", bool, default=False, per_call=True, help="Log."),
         backend.Option("low", int, default=0, minimum=0),

@@ -86,7 +86,7 @@ class XlaBackend(backend.Backend):
     def lower(self, program: Program) -> Program:
         return program.for_platform(self.platform)
 
-    def compile(self, program: Program, options: CompileOptions) -> backend.Executable:
+    def compile(self, program: Program, options: CompileOptions) -> backend.BaseExecutable:
         def build(compiler: Compiler) -> XlaExecutable:
             probed = self.has_probes and not compiler.defers_probes
             return XlaExecutable(compiler, compiler.compile(probed=probed))
@@ -98,7 +98,7 @@ class XlaBackend(backend.Backend):
 
     def deserialize(
         self, native: bytes, program: Program, options: CompileOptions
-    ) -> backend.Executable:
+    ) -> backend.BaseExecutable:
         compiler = self.compiler(program, options)
         return XlaExecutable(compiler, compiler.deserialize(native))
 

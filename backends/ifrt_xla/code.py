@@ -9,7 +9,7 @@ from typing import Any
 from ifrt_py import Array
 from ifrt_py.backend import Launch, Shortcut
 from ifrt_xla import jaxlib_api, run_id, shortcut
-from ifrt_xla.timing.timer import Timer, ordinals, timed_launch
+from ifrt_xla.timing import timer as timers
 from ifrt_xla.tracing import hlo_text, tracer
 
 
@@ -30,7 +30,7 @@ class XlaCode:
     def __init__(
         self,
         loaded: Any,
-        timer: Timer | None,
+        timer: timers.Timer | None,
         *,
         needs_probes: bool,
         has_probes: bool,
@@ -66,7 +66,7 @@ class XlaCode:
         loaded = probed if launch.observed and probed is not None else self.loaded
         stream = launch.options.execution_stream_id
         with tracer.announced(self, launch, number):
-            results = timed_launch(
+            results = timers.timed_launch(
                 self._timer if loaded is probed or not self._needs_probes else None,
                 launch,
                 self.local_devices,
@@ -91,7 +91,7 @@ class XlaCode:
             bound=tuple(bound),
             inputs=tuple(inputs),
             handlers=handlers,
-            ordinals=ordinals(self.local_devices),
+            ordinals=timers.ordinals(self.local_devices),
             code=self.loaded,
             probed_code=self._probed,
             general_run=general_run,

@@ -9,17 +9,15 @@ import jax
 import numpy as np
 
 from ifrt_py import Array, ArraySpec
-from ifrt_py.backend import Executable, Launch, Shortcut
+from ifrt_py.backend import BaseExecutable, Launch, Shortcut
 from ifrt_xla import callbacks, jaxlib_api, native, order, run_id, shardings, shortcut
 from ifrt_xla.code import XlaCode
 from ifrt_xla.compiler import Compiled, Compiler
 from ifrt_xla.placement import Placement, note_checksum
 
 
-class XlaExecutable(Executable):
+class XlaExecutable(BaseExecutable):
     """Checks and places a program's arguments as JAX would, and launches its `XlaCode`."""
-
-    asynchronous = True
 
     def __init__(self, compiler: Compiler, compiled: Compiled) -> None:
         program, backend = compiler.program, compiler.backend
@@ -48,18 +46,18 @@ class XlaExecutable(Executable):
         self._handlers = [jaxlib_api.result_handler(o.aval, o.sharding) for o in self._outputs]
         self._keys = {i: spec.key_impl for i, spec in enumerate(program.outputs) if spec.key_impl}
 
-    def run(self, args: Sequence[Any], launch: Launch) -> list[Any]:
+    def launch(self, args: Sequence[Any], launch: Launch) -> list[Any]:
         if not self.code.spans_processes or (check := order.CHECKS[-1]) is None:
-            return self._launch(args, launch)
+            return self._start(args, launch)
         with check.around(self.program, self.devices, args, launch):
-            return self._launch(args, launch)
+            return self._start(args, launch)
 
     def note_bound(self, arrays: Sequence[Any]) -> None:
         if self.code.spans_processes and order.CHECKS[-1] is not None:
             for array in arrays:
                 note_checksum(array)
 
-    def _launch(self, args: Sequence[Any], launch: Launch) -> list[Any]:
+    def _start(self, args: Sequence[Any], launch: Launch) -> list[Any]:
         number = self.code.run_id_of(launch)
         if self.code.has_effects:
             args = self._publish_options(args, launch, number)
@@ -123,7 +121,7 @@ class XlaExecutable(Executable):
         if native.extension() is None or self._keys:
             return None
         inputs = shortcut.inputs_of(self.program, self.inputs, skipped=len(bound))
-        return self.code.shortcut(self._handlers, self.run, bound, inputs)
+        return self.code.shortcut(self._handlers, self.launch, bound, inputs)
 
     def input_placement(self, index: int) -> Any:
         return self.inputs[index].sharding

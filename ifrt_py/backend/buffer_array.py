@@ -20,7 +20,7 @@ class Producer(Protocol):
     def wait(self) -> None: ...
 
 
-class Memory(Protocol):
+class Holder(Protocol):
     """The backend that holds an array."""
 
     def to_host(self, buffer: Any) -> HostArray: ...
@@ -28,16 +28,22 @@ class Memory(Protocol):
     def buffer_type(self, buffer: Any) -> tuple[Sequence[int], np.dtype[Any]]: ...
 
 
-class Contents:
+class BufferSlot:
     """A buffer, or the place where the execution `producer` will put one.
 
     Executions hold this, not the array, so that deleting an array in use is safe.
+
+    Attributes:
+        owner: From `Memory.owner_of`. It keeps the buffer from being freed.
     """
 
-    __slots__ = ("buffer", "producer")
+    __slots__ = ("buffer", "owner", "producer")
 
-    def __init__(self, buffer: Any = None, producer: Producer | None = None) -> None:
+    def __init__(
+        self, buffer: Any = None, producer: Producer | None = None, owner: object = None
+    ) -> None:
         self.buffer = buffer
+        self.owner = owner
         self.producer = producer
 
     def is_ready(self) -> bool:
@@ -50,46 +56,49 @@ class Contents:
 
 
 class BufferArray:
-    """An `Array` whose values are in one buffer of a backend."""
+    """An `Array` whose values are in one buffer of a backend, now or once they are computed.
 
-    __slots__ = ("__weakref__", "backend", "contents", "device", "dtype", "shape")
+    Attributes:
+        slot: Has the `buffer`. None once the array is deleted.
+    """
+
+    __slots__ = ("__weakref__", "backend", "device", "dtype", "shape", "slot")
 
     def __init__(
         self,
-        backend: Memory,
+        backend: Holder,
         device: Device,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
-        contents: Contents,
+        slot: BufferSlot,
     ) -> None:
         self.backend = backend
         self.device = device
         self.shape = shape
         self.dtype = dtype
-        self.contents: Contents | None = contents
+        self.slot: BufferSlot | None = slot
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> HostArray:
-        return np.array(
-            self.backend.to_host(self.live_contents().get()), dtype=dtype, copy=copy or None
-        )
+        slot = self.live_slot()  # held, in case another thread deletes the array meanwhile
+        return np.array(self.backend.to_host(slot.get()), dtype=dtype, copy=copy or None)
 
     def is_ready(self) -> bool:
-        return self.live_contents().is_ready()
+        return self.live_slot().is_ready()
 
     def block_until_ready(self) -> "BufferArray":
-        self.live_contents().get()
+        self.live_slot().get()
         return self
 
     def delete(self) -> None:
-        self.contents = None
+        self.slot = None
 
     def is_deleted(self) -> bool:
-        return self.contents is None
+        return self.slot is None
 
-    def live_contents(self) -> Contents:
-        if (contents := self.contents) is None:
+    def live_slot(self) -> BufferSlot:
+        if (slot := self.slot) is None:
             raise FailedPreconditionError(f"{self!r} cannot be used: it was deleted or donated")
-        return contents
+        return slot
 
     def __repr__(self) -> str:
         state = " (deleted)" if self.is_deleted() else ""
@@ -105,21 +114,19 @@ class OpenArray(BufferArray):
 
     __slots__ = ("_declared", "_shape")
 
-    def __init__(
-        self, backend: Memory, device: Device, spec: ArraySpec, contents: Contents
-    ) -> None:
-        self.backend, self.device, self.dtype, self.contents = backend, device, spec.dtype, contents
+    def __init__(self, backend: Holder, device: Device, spec: ArraySpec, slot: BufferSlot) -> None:
+        self.backend, self.device, self.dtype, self.slot = backend, device, spec.dtype, slot
         self._declared = spec.shape
         self._shape: tuple[int, ...] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         if self._shape is None:
-            self._shape = tuple(self.backend.buffer_type(self.live_contents().get())[0])
+            self._shape = tuple(self.backend.buffer_type(self.live_slot().get())[0])
         return self._shape
 
     def known_shape(self) -> Sequence[Any]:
-        is_computed = (contents := self.contents) is not None and contents.buffer is not None
-        if self._shape is None and contents is not None and is_computed:
-            self._shape = tuple(self.backend.buffer_type(contents.buffer)[0])
+        slot = self.slot
+        if self._shape is None and slot and slot.is_ready() and slot.buffer is not None:
+            self._shape = tuple(self.backend.buffer_type(slot.buffer)[0])
         return self._declared if self._shape is None else self._shape

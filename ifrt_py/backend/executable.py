@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ifrt_py.backend.buffer_array import BufferArray, BufferSlot, OpenArray
 from ifrt_py.backend.launch import Launch
 from ifrt_py.core import dimensions
 from ifrt_py.core.array import Array, ArraySpec
@@ -30,41 +31,48 @@ class Shortcut(NamedTuple):
     reads_options: bool = False
 
 
-class Executable(abc.ABC):
-    """What `Backend.compile` returns. Only `run` is required.
+class BaseExecutable(abc.ABC):
+    """A compiled program as the runtime sees it. Only `launch` is required.
+
+    Subclass this for a device with its own queue, and `Executable` for any other.
 
     Attributes:
         program: The program that it was compiled from.
-        devices: Where it runs. The runtime fills this in from the compile options, if unset.
-        asynchronous: Whether the backend has its own arrays and streams. See `run`.
-        inline: Whether a run is so short that it should happen on the caller's thread when
-            nothing is ahead of it, as handing it to another thread would cost more.
-        cancellable: Whether `run` can be stopped, through `Launch.on_cancel`.
+        devices: Where it runs. The runtime fills this in from the compile options.
+        cancellable: Whether a run can be stopped, through `Launch.on_cancel`.
     """
 
     devices: tuple[Device, ...] = ()
-    asynchronous: bool = False
-    inline: bool = False
     cancellable: bool = False
 
     def __init__(self, program: Program) -> None:
         self.program = program
 
     @abc.abstractmethod
-    def run(self, args: Sequence[Any], launch: Launch) -> Sequence[Any]:
-        """Computes the outputs from checked arguments. Several threads may be in here at once.
+    def launch(self, args: Sequence[Any], launch: Launch) -> Sequence[Array]:
+        """Starts an execution on the caller's thread, and returns its output arrays at once.
 
-        By default this is called on a stream's thread with buffers from `Backend.to_device`
-        (read-only NumPy arrays), and returns finished buffers that nothing will write to again.
-
-        If `asynchronous`, it is called on the caller's thread with the backend's own `Array`s,
-        returns such arrays at once, keeps the order of `launch.options.execution_stream_id`
-        itself, and either sets `launch.completion` or calls `launch.finish_later`.
+        `args` are checked arrays of this backend, the bound ones first. They may still be pending.
+        It keeps the order of `launch.options.execution_stream_id` itself. It sees to it that
+        `launch.finish` is called, or sets `launch.completion`. What it raises fails the execution.
         """
 
-    def is_short(self, args: Sequence[Any]) -> bool:
-        """For an `inline` executable whose time depends on its arguments: whether this run is."""
-        return True
+    def pending_outputs(
+        self, launch: Launch, buffers: Sequence[Any] | None = None
+    ) -> list[BufferArray]:
+        """Arrays for `launch` to return. Reading one waits until the launch has finished.
+
+        `buffers` are the ones that the device will fill, such as handles on a server.
+        """
+        backend, device, specs = launch.backend, self.devices[0], self.program.outputs
+        slots = [BufferSlot(None, launch) for _ in specs]
+        if buffers is not None:
+            for slot, buffer in zip(slots, buffers, strict=True):
+                slot.buffer, slot.owner = buffer, backend.owner_of(buffer)
+        pairs = zip(specs, slots, strict=True)
+        if self.program.signature.has_open_shapes:
+            return [OpenArray(backend, device, spec, slot) for spec, slot in pairs]
+        return [BufferArray(backend, device, spec.shape, spec.dtype, slot) for spec, slot in pairs]
 
     def cost_analysis(self) -> Mapping[str, float]:
         """The compiler's estimates, such as `flops`."""
@@ -99,7 +107,10 @@ class Executable(abc.ABC):
         """Called when the client has or gains an observer: the time to get ready to measure."""
 
     def note_bound(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - optional
-        """Called by `bind` and `rebind`: the time for work on weights that would slow a launch."""
+        """Called by `bind` and `rebind`, with all the arrays that later launches will begin with.
+
+        It is the time for work on weights that would slow a launch.
+        """
 
     def warm_up(self) -> bool:
         """Does now what would slow a first run, with no effect that a user could see.

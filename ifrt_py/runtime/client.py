@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import attrs
 
 from ifrt_py.backend import Backend, Tracer, registry
-from ifrt_py.backend.base import attach_options, calling_backend
+from ifrt_py.backend.base import calling_backend
 from ifrt_py.backend.registry.options import settings_of
 from ifrt_py.core import memory
 from ifrt_py.core.array import Array
@@ -69,7 +69,7 @@ class Client:
         def option_values() -> Mapping[str, Setting]:
             return {**settings.values, **fixed}
 
-        attach_options(backend, option_values)
+        backend._option_values = option_values
         self._devices = tuple(backend.devices)
         self._compiler = Compiler(backend, self._devices, option_values)
         self.runtime = ClientState(backend, settings)

@@ -9,10 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from ifrt_py.backend.streams import STREAMS
 from ifrt_py.runtime.events.recorder import RECORDER
 from ifrt_py.runtime.execution import state
 from ifrt_py.runtime.execution.client_state import ClientState, Phase, all_clients, open_clients
-from ifrt_py.runtime.execution.streams import STREAMS
 from ifrt_py.system.once import once
 
 _CALL_PATIENCE_SECONDS = 30.0

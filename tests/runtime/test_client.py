@@ -125,3 +125,13 @@ def test_a_name_is_taken_by_an_entry_point_inside_an_imported_module(python, tmp
         print(ifrt.get_client("toy").name)
     """
     assert python(code) == "toy\n"
+
+
+def test_options_for_the_cpu_are_not_refused_by_an_absent_gpu(monkeypatch):
+    monkeypatch.delenv("IFRT_BACKEND", raising=False)
+    if ifrt.get_client().name != "cpu":
+        pytest.skip("this machine has an accelerator")
+    with ifrt.get_client(device_count=2) as client:
+        assert (client.name, len(client.devices)) == ("cpu", 2)
+    with pytest.raises(ifrt.InvalidArgumentError, match="backend 'cpu' takes device_count"):
+        ifrt.get_client(device_cuont=2)

@@ -170,3 +170,11 @@ def test_delete_reaches_an_executable_that_is_being_bound(client):
             return x
 
     assert exe.bind(DeletesWhenRead()).is_deleted()
+
+
+def test_deleting_what_bound_nothing_leaves_its_parent(client):
+    x = np.ones(2, np.float32)
+    exe = client.compile(ifrt.Program.from_jax(abs, x))
+    exe.bind().delete()
+    exe.rebind().delete()
+    assert np.asarray(exe(x)).tolist() == [1, 1]

@@ -74,7 +74,7 @@ def test_a_launch_behind_another_starts_when_that_ends(gpus):
     gpus.advance(201 * MS)
     assert (long.read()[:2], short.read()[:2]) == ((began, began + 200 * MS), (began + 200 * MS, 0))
     gpus.advance(MS)
-    assert short.read() == (began + 200 * MS, began + 202 * MS, None, ())
+    assert short.read()[:4] == (began + 200 * MS, began + 202 * MS, None, ())
     assert not short.is_estimate
 
 
@@ -84,7 +84,7 @@ def test_each_device_of_a_sharded_launch_has_its_own_times(gpus):
     assert both.read()[:2] == (began, 0)
     gpus.advance(MS)
     devices = [(began, began + MS, 0), (began + 5 * MS, began + 7 * MS, 0)]
-    assert both.read() == (began, began + 7 * MS, None, devices)
+    assert both.read()[:4] == (began, began + 7 * MS, None, devices)
 
 
 def test_times_stay_exact_after_days_and_when_the_clocks_drift(gpus):
@@ -161,10 +161,13 @@ def stand_in(library, monkeypatch):
                 gpus.enqueue(device, 3 * MS)
             return execute()
 
+        # The stand-in's clock is kept with the host's, or the runtime would take it for another's.
+        gpus.advance(max(-((gpus.now - time.monotonic_ns()) // MS), 0) * MS)
         try:
             return launch(own, execution, devices, number, taking_time, **more)
         finally:
             gpus.advance(3 * MS)
+            time.sleep(max(gpus.now - time.monotonic_ns(), 0) / 1e9)
 
     monkeypatch.setattr(timer, "timed_launch", timed_launch)
     with ifrt.Client(Timed) as client:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ifrt_py import Array, Client, CompileOptions, InvalidArgumentError, Program, UnimplementedError
-from ifrt_py.backend import Executable, Launch
+from ifrt_py.backend import BaseExecutable, Launch
 from ifrt_xla import order
 from ifrt_xla.backend import XlaBackend
 from ifrt_xla.distributed import messages
@@ -45,7 +45,7 @@ class LeaderBackend(XlaBackend):
         with self._until_closed:
             self._leader.stop()
 
-    def compile(self, program: Program, options: CompileOptions) -> Executable:
+    def compile(self, program: Program, options: CompileOptions) -> BaseExecutable:
         devices, leader = options.devices or (), self._leader
         here = [device.process_index == self.process_index for device in devices]
         if all(here):
@@ -71,7 +71,9 @@ class LeaderBackend(XlaBackend):
         leader.wait_until_compiled(number)
         return executable
 
-    def deserialize(self, native: bytes, program: Program, options: CompileOptions) -> Executable:
+    def deserialize(
+        self, native: bytes, program: Program, options: CompileOptions
+    ) -> BaseExecutable:
         raise UnimplementedError("followers compile for themselves")
 
     def put(self, value: Any, where: Any) -> Array:
@@ -110,17 +112,15 @@ class LeaderBackend(XlaBackend):
         raise UnimplementedError("the leader lacks its followers' shards; assemble before lead")
 
 
-class _LedExecutable(Executable):
+class _LedExecutable(BaseExecutable):
     """An executable that followers launch too, in the same order."""
 
-    asynchronous = True
-
-    def __init__(self, own: Executable, leader: Leader) -> None:
+    def __init__(self, own: BaseExecutable, leader: Leader) -> None:
         super().__init__(own.program)
         self._own = own
         self._leader = leader
 
-    def run(self, args: Sequence[Any], launch: Launch) -> Sequence[Any]:
+    def launch(self, args: Sequence[Any], launch: Launch) -> Sequence[Any]:
         leader = self._leader
         numbers = [leader.new_number() for _ in self.program.outputs]
         fields = {
@@ -135,7 +135,7 @@ class _LedExecutable(Executable):
             raise InvalidArgumentError("an argument was deleted")
 
         def launch_here() -> tuple[Sequence[Any], "Future[None]"]:
-            outputs = self._own.run(args, launch)
+            outputs = self._own.launch(args, launch)
             for spec, output, number in zip(self.program.outputs, outputs, numbers, strict=True):
                 leader.name(jax.random.key_data(output) if spec.key_impl else output, number)
             return outputs, leader.watch(launch.completion)

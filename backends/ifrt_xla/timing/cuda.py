@@ -91,8 +91,6 @@ class CudaStopwatch:
         is_estimate: Whether another thread launched meanwhile, so that the events enclose both.
     """
 
-    sees_failures = False  # a stream goes on after an execution that failed
-
     def __init__(self, timer: "CudaTimer", streams: Sequence[_Stream], run: Probe | None) -> None:
         self.is_estimate = False
         self._timer, self._streams, self._run = timer, streams, run
@@ -134,7 +132,9 @@ class CudaStopwatch:
                 self._times = times
         starts, ends, _ = zip(*times, strict=True)
         start = min(filter(None, starts), default=0)
-        return start, max(ends) * all(ends), counters, times if len(times) > 1 else ()
+        end, devices = max(ends) * all(ends), times if len(times) > 1 else ()
+        # A stream goes on after an execution that failed.
+        return Timing(start, end, counters, devices, self.is_estimate, may_have_failed=True)
 
     def _read(self, index: int) -> tuple[int, int, int]:
         stream, (anchor, first) = self._streams[index], self._starts[index]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ifrt_py.backend import Backend, Executable, registry
+from ifrt_py.backend import Backend, BaseExecutable, registry
 from ifrt_py.backend.base import calling_backend
 from ifrt_py.core.compile_options import CompileOptions, Setting
 from ifrt_py.core.device import Device
@@ -29,7 +29,7 @@ class Built(NamedTuple):
     """An executable, whether its code was compiled or loaded, and any `Saved.packed` with it."""
 
     compilation: Compilation
-    executable: Executable
+    executable: BaseExecutable
     kind: CompileKind
     packed: Mapping[str, bytes] = {}
 
@@ -136,7 +136,7 @@ def _build(wanted: Compilation, native: bytes | None = None) -> Built:
             executable = backend.compile(program, options)
         else:
             executable = backend.deserialize(native, program, options)
-    if not isinstance(executable, Executable) or not hasattr(executable, "program"):
+    if not isinstance(executable, BaseExecutable) or not hasattr(executable, "program"):
         raise CompileError(
             f"{culprit} returned {type(executable).__name__} from compile; "
             "it should return a backend.Executable that was given the program"

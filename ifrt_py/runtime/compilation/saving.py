@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from ifrt_py.backend import Executable
+from ifrt_py.backend import BaseExecutable
 from ifrt_py.core.compile_options import CompileOptions, Setting
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.archive import Archive, malformed_as_damaged
@@ -53,7 +53,7 @@ class Saved:
 
 
 def to_archive(
-    compilation: Compilation, executable: Executable, packed: Mapping[str, bytes] | None = None
+    compilation: Compilation, executable: BaseExecutable, packed: Mapping[str, bytes] | None = None
 ) -> Archive:
     """See `LoadedExecutable.save`."""
     program = Archive.of(compilation.program)

@@ -16,14 +16,16 @@ struct PlainRecords {
     return Make(Struct<Execution>::Of(args[0]), args[1]);
   }
 
+  // `timing` is a `Timing`, or the first four of its fields.
   nb::object Make(const Execution& execution, nb::handle timing) const {
-    if (!PyTuple_CheckExact(timing.ptr()) || PyTuple_GET_SIZE(timing.ptr()) != 4) return {};
+    if (!PyTuple_Check(timing.ptr()) || PyTuple_GET_SIZE(timing.ptr()) < 4) return {};
     PyObject** parts = PySequence_Fast_ITEMS(timing.ptr());
     if (!PyLong_CheckExact(parts[0]) || !PyLong_CheckExact(parts[1]) || parts[2] != Py_None ||
         !PyTuple_CheckExact(parts[3]) || PyTuple_GET_SIZE(parts[3]) != 0) {
       return {};
     }
-    return Make(execution, AsInt(parts[0]), AsInt(parts[1]), false);
+    const bool is_estimate = PyTuple_GET_SIZE(timing.ptr()) > 4 && parts[4] != Py_False;
+    return Make(execution, AsInt(parts[0]), AsInt(parts[1]), is_estimate);
   }
 
   nb::object Make(const Execution& execution, int64_t start, int64_t end, bool is_estimate) const {
@@ -31,7 +33,7 @@ struct PlainRecords {
       return {};
     }
     const int64_t called = AsInt(execution.called_ns), dispatched = AsInt(execution.dispatched_ns);
-    if (start == 0 || end == 0) return {};
+    if (start < called || end < start || end > AsInt(execution.finished_ns)) return {};
 
     // The collector need not see it: it is in no cycle, and a ledger holds very many.
     nb::object record = Struct<ExecutionRecord>::New(false);

@@ -17,7 +17,7 @@ struct Execution {
   IFRT_FIELDS(id, options, custom_options, observed, stage, info, settings, batch, inbox,
               called_ns, dispatched_ns, started_ns, finished_ns, completion, probe, finishes_itself,
               error, timing, counters, kept, lane, latch, request, stop, cancellation, steps,
-              input_shapes);
+              input_shapes, started_on);
 };
 
 struct ExecuteResult {

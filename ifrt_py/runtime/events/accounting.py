@@ -48,21 +48,19 @@ def epoch_offset() -> int:
 
 def records_of(execution: Execution, offset: int, plain: Any = None) -> list[ExecutionRecord]:
     """One record for each request of a finished execution. `plain` is from cpp/records.cc."""
-    timing, estimated = best_timing(execution)
-    if plain is not None and not estimated and (record := plain.make(execution, timing)):
+    timing = best_timing(execution)
+    if plain is not None and (record := plain.make(execution, timing)):
         return [record]
-    return _records(execution, timing, estimated, offset)
+    return _records(execution, timing, offset)
 
 
 def records_so_far(execution: Execution, offset: int) -> list[ExecutionRecord]:
     """The same for one that is in flight, as if it ended now."""
-    return _records(execution, timing_so_far(execution), True, offset)
+    return _records(execution, timing_so_far(execution), offset)
 
 
-def _records(
-    execution: Execution, timing: Timing, estimated: bool, offset: int
-) -> list[ExecutionRecord]:
-    (start, end, counters, devices), info = timing, execution.info
+def _records(execution: Execution, timing: Timing, offset: int) -> list[ExecutionRecord]:
+    (start, end, counters, devices, estimated, _), info = timing, execution.info
     called, dispatched, run = execution.called_ns, execution.dispatched_ns or start, end - start
     counters = _sum(execution.counters, counters)
     error = None if execution.error is None else error_text(execution.error)

@@ -6,11 +6,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_py.backend import Backend, Executable
+from ifrt_py.backend import Backend, BaseExecutable
+from ifrt_py.backend.memory import copy_to
 from ifrt_py.core import arguments, conditions, dimensions, python_values
 from ifrt_py.core.array import Array, ArraySpec
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.runtime.execution.transfer import as_array, copy_to, is_placeholder
+from ifrt_py.runtime.execution.transfer import as_array, is_placeholder
 
 _RESHAPE = "reshape or pad it, or compile a program for this shape"
 
@@ -20,7 +21,7 @@ class Arguments:
     """The inputs of `executable` that follow the `bound` ones, which callers count from 0."""
 
     backend: Backend
-    executable: Executable
+    executable: BaseExecutable
     bound: tuple[Array, ...] = ()
     specs: tuple[ArraySpec, ...] = attrs.field(init=False)
     donatable: tuple[int, ...] = attrs.field(init=False)

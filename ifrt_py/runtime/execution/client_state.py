@@ -65,7 +65,7 @@ class ClientState:
         self._calls: list[int] = []  # the thread of each call in progress, off the fast path
         self._code = weakref.WeakSet[Measurable]()
         self._lock = threading.RLock()
-        backend.turns  # noqa: B018 - made now, before two threads can race to make it
+        _ = backend.turns, backend.default_tracers  # now, before threads can race to make them
         settings.clients.add(self)
         _alive[self] = None
 

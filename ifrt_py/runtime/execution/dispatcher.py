@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ifrt_py.backend.buffer_array import BufferArray, Contents, OpenArray
+from ifrt_py.backend.buffer_array import BufferArray, OpenArray
+from ifrt_py.backend.memory import Memory
+from ifrt_py.backend.outputs import check_outputs
+from ifrt_py.backend.streams import buffers_of
 from ifrt_py.core import dimensions
 from ifrt_py.core.array import Array
 from ifrt_py.core.record import Shapes, recorded_shapes
-from ifrt_py.runtime.execution import streams
 from ifrt_py.runtime.execution.arguments import Arguments
 from ifrt_py.runtime.execution.client_state import ClientState
 from ifrt_py.runtime.execution.info import ExecutableInfo
@@ -25,6 +27,7 @@ class Dispatcher(Launcher):
         self.arguments, self.backend = arguments, client.backend
         self.executable = arguments.executable
         self._outputs_checked = False
+        self._has_own_arrays = type(self.backend).owns is not Memory.owns
 
     def _admit(self, args: Any, execution: Execution) -> tuple[Any, Sequence[Array]]:
         arguments, kept = self.arguments, execution.options.non_donatable_input_indices
@@ -37,41 +40,26 @@ class Dispatcher(Launcher):
     @staticmethod
     def shapes_of(args: Sequence[Any]) -> Shapes:
         """For the record of a call with open shapes. It waits for no argument."""
-        return recorded_shapes(
-            arg.known_shape() if isinstance(arg, BufferArray) else arg.shape for arg in args
-        )
+        return recorded_shapes(_type_of(arg)[0] for arg in args)
 
     def fail(self, execution: Execution, cause: Exception) -> list[Array]:
         """Finishes an execution whose launch raised, and gives outputs that carry the error."""
         execution.finish(cause)
         # Bound arrays are not checked on each call, so this is where a deleted one shows.
         self.arguments.check_bound_alive()
-        failed = [Contents(producer=execution) for _ in self.executable.program.outputs]
-        return streams.future_outputs(self.backend, self.executable, failed)
+        return list(self.executable.pending_outputs(execution))
 
-    def _run(self, inputs: Sequence[Array], execution: Execution) -> list[Array]:
-        executable = self.executable
-        if not executable.asynchronous:
-            return streams.run_on_stream(self.client, executable, inputs, execution)
-        if not {BufferArray, OpenArray}.isdisjoint(map(type, inputs)):
-            streams.buffers_of([i.live_contents() for i in inputs if isinstance(i, BufferArray)])
-        outputs = executable.run(inputs, execution)
+    def _run(self, admitted: Sequence[Array], execution: Execution) -> list[Array]:
+        if self._has_own_arrays and not {BufferArray, OpenArray}.isdisjoint(map(type, admitted)):
+            # These are what `fail` gave, which only the runtime can read.
+            buffers_of([arg.live_slot() for arg in admitted if isinstance(arg, BufferArray)])
+        outputs = self.executable.launch(admitted, execution)
         if not self._outputs_checked:
-            streams.check_outputs(self.backend, executable.program, outputs)
+            check_outputs(self.backend.name, self.executable.program, outputs, _type_of)
             self._outputs_checked = True
-        if execution.completion is None and not execution.finishes_itself:
-            execution.completion = _AllReady(outputs)
         return list(outputs)
 
 
-class _AllReady:
-    """The completion of a backend that gave none."""
-
-    def __init__(self, outputs: Sequence[Array]) -> None:
-        self._outputs = tuple(outputs)
-
-    def block_until_ready(self) -> None:
-        for output in self._outputs:
-            if not output.is_deleted():
-                output.block_until_ready()
-        self._outputs = ()
+def _type_of(array: Any) -> tuple[Sequence[Any], Any]:
+    """It does not wait for a pending array whose shape is open."""
+    return array.known_shape() if isinstance(array, BufferArray) else array.shape, array.dtype

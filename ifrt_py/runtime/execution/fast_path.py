@@ -9,7 +9,6 @@ from ifrt_py.backend import Shortcut
 from ifrt_py.core import native
 from ifrt_py.core.ambient import AMBIENT, with_ambient
 from ifrt_py.core.array import ArraySpec
-from ifrt_py.runtime.execution import inline
 from ifrt_py.runtime.execution.dispatcher import Dispatcher
 from ifrt_py.runtime.execution.in_flight import MAX_LANES
 from ifrt_py.runtime.execution.launcher import Launcher
@@ -41,7 +40,7 @@ def of(dispatcher: Dispatcher, is_flat: bool, unflatten: Callable[..., Any]) -> 
     copies_bound = any(index < len(bound) for index in executable.program.donated_inputs)
     if _extension is None or copies_bound:
         return None
-    steps = executable.shortcut(bound) if executable.asynchronous else inline.shortcut(arguments)
+    steps = executable.shortcut(bound)
     if steps is None:
         return None
     path = _path(dispatcher)

@@ -44,8 +44,8 @@ class ForeignLauncher(Launcher):
     def call(self, run: Callable[[Launch], _Result]) -> _Result:
         """Gives what `run` returns, or raises what it raises.
 
-        `run` ends the launch as `BaseExecutable.launch` does. If it sets a `completion`, it returns
-        a list of the output arrays.
+        The execution ends when `run` returns, unless `run` calls `finish_later` or sets a
+        `completion`. With a completion it returns a list of the output arrays.
         """
         arguments = run, DEFAULT_OPTIONS, AMBIENT.get(), None
         return self.client.call(self.info.name, self.launch, *arguments)[0]  # type: ignore[no-any-return]
@@ -58,7 +58,10 @@ class ForeignLauncher(Launcher):
         return fast_path.of_foreign(self, run)
 
     def _run(self, admitted: Any, execution: Execution) -> Any:
-        return admitted(execution)
+        result = admitted(execution)
+        if execution.completion is None and not execution.finishes_itself:
+            execution.finish()
+        return result
 
     def fail(self, execution: Execution, cause: Exception) -> NoReturn:
         execution.finish(cause)

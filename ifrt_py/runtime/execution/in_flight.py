@@ -33,7 +33,7 @@ class InFlight:
         lane = (thread, stream) if stream else thread
         execution.lane = (id(lanes), lane)
         ahead, lanes[lane] = lanes.get(lane), execution
-        if execution.finishes_itself:  # a backend's threads may report in any order
+        if execution.completion is None:  # a backend's threads may report in any order
             self._watch(execution)
         if len(lanes) > MAX_LANES:
             for oldest in list(lanes)[: MAX_LANES // 8]:

@@ -11,14 +11,14 @@ from typing import Any
 
 import attrs
 
-from ifrt_py.backend import Option
-from ifrt_py.backend.base import running_tracers
+from ifrt_py.backend import Backend, Option
 from ifrt_py.backend.tracer import ReportedOps
 from ifrt_py.core import memory, outcomes
 from ifrt_py.core.compile_options import Setting
 from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.device import Device, device_label
 from ifrt_py.core.errors import (
+    CancelledError,
     Error,
     InvalidArgumentError,
     code_of,
@@ -41,13 +41,12 @@ class ExecutableInfo:
     """
 
     name: str
-    backend: str
+    backend: Backend
     devices: tuple[str, ...]
     process_index: int
     declared: Mapping[str, Option]
     fixed: Mapping[str, Setting]
     tracers: list[ReportedOps]
-    error_class: Callable[[BaseException], type[Error]]
     warned: set[str]
     client: Callable[[], Any]
     first_id: int | None = None
@@ -62,13 +61,12 @@ class ExecutableInfo:
         here = backend.process_index
         return cls(
             name=name,
-            backend=backend.name,
+            backend=backend,
             devices=tuple(device_label(d) for d in devices if d.process_index == here),
             process_index=here,
             declared=settings.declared,
             fixed=settings.only(values, "compile", "client"),
-            tracers=running_tracers(backend),
-            error_class=backend.error_class,
+            tracers=backend.default_tracers,
             warned=settings.warned,
             client=weakref.ref(client),
         )
@@ -107,21 +105,23 @@ class ExecutableInfo:
     def _error_for(self, subject: str, cause: BaseException) -> Error:
         if isinstance(cause, Error):
             error = outcomes.reworded(cause, f"{subject} failed: {message_of(cause)}")
+        elif isinstance(cause, KeyboardInterrupt):
+            error = CancelledError(f"{subject} was stopped by KeyboardInterrupt")
         else:
             # A callback's failure has the whole stack in its message. `__cause__` keeps that.
             head, _, stack = message_of(cause).partition("Traceback (most recent call last):")
             gist = head + "\n".join(line for line in stack.splitlines() if line[:1].strip())
-            error = self.error_class(cause)(f"{subject} failed: {type(cause).__name__}: {gist}")
-        if (client := self.client()) is not None:
-            own = [d for d in client.backend.devices if device_label(d) in self.devices]
-            memory.append_memory_stats(error, own, client.backend.memory_stats)
-        return error
+            error = self.backend.error_class(cause)(
+                f"{subject} failed: {type(cause).__name__}: {gist}"
+            )
+        own = [d for d in self.backend.devices if device_label(d) in self.devices]
+        return memory.append_memory_stats(error, own, self.backend.memory_stats)
 
     def option(self, name: str, settings: Mapping[str, Setting], custom: CustomOptions) -> Setting:
         """See `Launch.option`."""
         if (option := self.declared.get(name)) is None:
-            raise not_found(f"option of backend {self.backend!r}", name, self.declared)
-        override = f"{self.backend}.{name}"
+            raise not_found(f"option of backend {self.backend.name!r}", name, self.declared)
+        override = f"{self.backend.name}.{name}"
         if option.per_call and override in custom:
             try:
                 return option.check(custom[override], f"custom option {override!r}")

@@ -3,6 +3,7 @@
 import abc
 import time
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any
 
 from ifrt_py.core import outcomes
@@ -113,6 +114,8 @@ class Launcher(abc.ABC):
     def abandon(self, execution: Execution, cause: BaseException) -> None:
         """For a call that raises after its commit. Nobody must be left waiting for it."""
         outcomes.note_acceptance(cause, was_accepted=True)
-        if execution.stage is not Stage.LAUNCHED and execution.completion is None:
+        # What has started on this thread has ended with the call.
+        is_elsewhere = execution.stage is Stage.LAUNCHED and execution.started_on != get_ident()
+        if not is_elsewhere and execution.completion is None:
             execution.finish(cause)
         self.track(execution, ())

@@ -7,9 +7,9 @@ import attrs
 import numpy as np
 
 from ifrt_py.backend import Backend
+from ifrt_py.backend.memory import copy_to
 from ifrt_py.backend.packing import Layout
 from ifrt_py.core.array import Array, HostArray, type_text
-from ifrt_py.runtime.execution.transfer import copy_to
 
 Form: TypeAlias = tuple[Layout | None, Any]
 """A layout, or None for the array as it is, and where it lies."""

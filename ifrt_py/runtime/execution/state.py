@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ifrt_py.backend import Completion, Probe, Timing
+from ifrt_py.backend import Backend, Completion, Probe, Timing
 from ifrt_py.core import native
 from ifrt_py.core.array import Array
 from ifrt_py.core.compile_options import Setting
@@ -96,6 +96,7 @@ class Execution:
     cancellation: Error | None  # once set, the outcome
     steps: tuple[Step, ...] | None  # one for each of `batch`, if it is observed
     input_shapes: Shapes | None  # if it is observed
+    started_on: int | None  # the thread that called `start`
 
     def __init__(
         self,
@@ -113,7 +114,7 @@ class Execution:
         self.dispatched_ns = self.started_ns = self.finished_ns = self.lane = self.latch = None
         self.completion = self.probe = self.finishes_itself = None
         self.error = self.timing = self.counters = self.kept = self.request = None
-        self.stop = self.cancellation = self.steps = self.input_shapes = None
+        self.stop = self.cancellation = self.steps = self.input_shapes = self.started_on = None
 
     # The steps
 
@@ -141,6 +142,15 @@ class Execution:
             if self.stage is not _FINISHED:
                 self.stage = Stage.LAUNCHED
             return self.stage is not _FINISHED
+
+    def start(self) -> bool:
+        self.started_on = threading.get_ident()
+        if not self.launch():
+            return False  # Ctrl-C ended its call, so the client no longer waits for it
+        self.started_ns = time.monotonic_ns()
+        if self.cancellation is not None:
+            self.finish()
+        return self.stage is not _FINISHED
 
     def finish(self, error: BaseException | None = None, timing: Timing | None = None) -> None:
         """The one event that waiters, records and `close` depend on. Only the first call counts."""
@@ -258,6 +268,14 @@ class Execution:
         return pending and self.completion is not None and self.kept is None
 
     # The rest of `Launch`
+
+    @property
+    def backend(self) -> Backend:
+        return self.info.backend
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.batch is not None
 
     @property
     def members(self) -> tuple[CustomOptions, ...]:

@@ -9,7 +9,8 @@ from ifrt_py.backend import Timing
 from ifrt_py.core.array import Array
 from ifrt_py.runtime.execution.state import Execution
 
-_UNKNOWN: Timing = (0, 0, None, ())
+_UNKNOWN = Timing(0, 0)
+_SLACK_NS = 10**6  # by which a device's clock may be off, once it is set by the host's
 _NOT_YET = 2**63 - 1
 
 
@@ -24,31 +25,43 @@ def finish_timed(executions: Sequence[Execution]) -> None:
         # A status has users' callbacks, which belong on the thread that already waits for it.
         if execution.is_finished or execution.completion is None or execution.options.fill_status:
             continue
-        if (timing := _reported(execution))[1]:
-            if execution.lane in settled and getattr(execution.probe, "sees_failures", True):
+        if (timing := _reported(execution)).end_ns:
+            if execution.lane in settled and not timing.may_have_failed:
                 execution.finish(None, timing)
             else:
                 execution.block()
                 settled.add(execution.lane)
 
 
-def best_timing(execution: Execution) -> tuple[Timing, bool]:
-    """The times of a finished execution, and whether they are estimates."""
-    start, end, counters, devices = timing = _reported(execution)
-    if start and end:
-        return timing, getattr(execution.probe, "is_estimate", False)
-    assert execution.finished_ns is not None
-    end = execution.finished_ns
-    start = min(start or execution.started_ns or end, end)
-    # A synchronous backend is timed round its `run`, which is exact.
-    return (start, end, counters, devices), is_asynchronous(execution)
+def best_timing(execution: Execution) -> Timing:
+    """The times of a finished execution. They lie between its call and its end."""
+    timing, called, finished = _reported(execution), execution.called_ns, execution.finished_ns
+    assert finished is not None
+    if timing.start_ns and timing.end_ns:
+        if called <= timing.start_ns and timing.end_ns <= finished + _SLACK_NS:
+            return timing
+        return _within(timing, called, finished)
+    start, is_estimate = timing.start_ns or execution.started_ns, is_asynchronous(execution)
+    if not start and execution.error is None:  # its backend has not said when it began
+        dispatched = execution.dispatched_ns or finished
+        start, is_estimate = dispatched if dispatched < finished else called, True
+    start = min(start or finished, finished)
+    return Timing(start, finished, timing.counters, timing.devices, is_estimate)
+
+
+def _within(timing: Timing, called: int, finished: int) -> Timing:
+    """For times that cannot be true here. Of another clock's, only the duration can be used."""
+    if called - _SLACK_NS <= timing.start_ns <= timing.end_ns <= finished + _SLACK_NS:
+        return timing._replace(start_ns=called, end_ns=max(timing.end_ns, called))
+    start = max(finished - max(timing.end_ns - timing.start_ns, 0), called)
+    return Timing(start, finished, timing.counters, is_estimate=True)
 
 
 def timing_so_far(execution: Execution) -> Timing:
     """The times of an execution in flight, as if it ended now."""
-    start, end, _, _ = _reported(execution)
-    now = time.monotonic_ns()
-    return min(start or execution.started_ns or now, now), end or now, None, ()
+    timing, now = _reported(execution), time.monotonic_ns()
+    start = min(max(timing.start_ns or execution.started_ns or now, execution.called_ns), now)
+    return Timing(start, min(max(timing.end_ns or now, start), now), is_estimate=True)
 
 
 def is_asynchronous(execution: Execution) -> bool:
@@ -85,8 +98,8 @@ def _reported(execution: Execution) -> Timing:
     """What the backend has said so far. A failure is logged, as the asker must go on."""
     try:
         timing = execution.timing or (execution.probe.read() if execution.probe else _UNKNOWN)
-        start, end, counters, devices = timing
-        return operator.index(start), operator.index(end), counters, devices
+        start, end, *rest = timing  # a probe in C++ gives a plain tuple
+        return Timing(operator.index(start), operator.index(end), *rest)  # type: ignore[arg-type]
     except BaseException:
         if "timing failed" not in execution.info.warned:
             execution.info.warned.add("timing failed")

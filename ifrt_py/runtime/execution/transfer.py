@@ -9,9 +9,10 @@ import numpy as np
 
 from ifrt_py.backend import Backend
 from ifrt_py.backend.buffer_array import BufferArray
-from ifrt_py.core import arguments, memory
+from ifrt_py.backend.memory import copy_to
+from ifrt_py.core import arguments
 from ifrt_py.core.array import ArraySpec
-from ifrt_py.core.errors import Error, InvalidArgumentError
+from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.payload import payload_type
 
 _SCALAR_DTYPES = {bool: "bool", int: "int32", float: "float32", complex: "complex64"}
@@ -33,18 +34,6 @@ def owned(backend: Backend, value: Any, label: str) -> Any:
     if value.is_deleted():
         raise InvalidArgumentError(f"{label} was deleted or donated")
     return value
-
-
-def copy_to(backend: Backend, value: Any, where: Any, copy: Any = None) -> Any:
-    """`Backend.put`, or its other method `copy`, with this library's errors."""
-    try:
-        return (copy or backend.put)(value, where)
-    except Error:
-        raise
-    except Exception as cause:
-        failure = arguments.copy_failure(backend.error_class(cause), value, where, cause)
-        devices = getattr(where, "addressable_devices", [where])
-        raise memory.append_memory_stats(failure, devices, backend.memory_stats) from cause
 
 
 def as_array(backend: Backend, value: Any, spec: ArraySpec | None = None) -> Any:

@@ -5,7 +5,7 @@ import time
 
 import attrs
 
-from ifrt_py.backend import Executable
+from ifrt_py.backend import BaseExecutable
 from ifrt_py.backend.base import calling_backend
 from ifrt_py.backend.packing import Layout
 from ifrt_py.core.errors import CompileError
@@ -26,7 +26,7 @@ class Variant:
     """
 
     compilation: Compilation
-    executable: Executable
+    executable: BaseExecutable
     info: ExecutableInfo
     inputs: tuple[tuple[int, Layout | None], ...] = ()
 

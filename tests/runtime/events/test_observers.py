@@ -166,7 +166,7 @@ def test_each_batch_of_records_is_in_the_order_of_the_launches(client):
 def test_a_probe_that_fails_stops_no_other_record(reading, caplog):
     class Probe:
         def __init__(self, is_broken):
-            self.reading = reading if is_broken else (1, 2, None, ())
+            self.reading = reading if is_broken else ifrt.backend.Timing.of_duration(1)
 
         def read(self):
             if isinstance(self.reading, BaseException):

@@ -35,13 +35,13 @@ def in_python(monkeypatch):
     """Counts the calls that the runtime's or XLA's Python code makes."""
     counts = collections.Counter()
     for owner, name in ((Dispatcher, "launch"), (XlaExecutable, "run")):
-        original = getattr(owner, name)
+        original = owner.launch
 
         def counted(*args, original=original, name=name):
             counts[name] += 1
             return original(*args)
 
-        monkeypatch.setattr(owner, name, counted)
+        monkeypatch.setattr(owner, "launch", counted)
     return counts
 
 
@@ -288,6 +288,7 @@ class Scenario:
             "start_ns",
             "dispatch_ns",
             "queue_ns",
+            "held_ns",
             "run_ns",
             "shared_ns",
         )

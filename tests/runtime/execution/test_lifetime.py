@@ -58,7 +58,7 @@ def test_a_backend_finishes_a_launch_with_no_thread_waiting_for_it(device, monke
     timed, failed, untimed = (exe.execute([X], keyed(n)) for n in range(3))
     with pytest.raises(ifrt.DeadlineExceededError):
         timed.wait(0)
-    finishers[0](timing=(10, 250, {"bytes": 8}, ()))
+    finishers[0](timing=ifrt.backend.Timing.of_duration(240, counters={"bytes": 8}))
     threading.Thread(target=finishers[1], args=(MemoryError("full"),)).start()
     finishers[2]()
     finishers[2](RuntimeError("too late to count"))

@@ -2,44 +2,46 @@
 
 import functools
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ifrt_py.backend import Shortcut
-from ifrt_py.backend.buffer_array import BufferArray, Contents
+from ifrt_py.backend.buffer_array import BufferArray, BufferSlot
+from ifrt_py.backend.executable import Shortcut
+from ifrt_py.backend.launch import Launch
+from ifrt_py.backend.memory import copy_to
+from ifrt_py.backend.outputs import check_outputs, read_only
+from ifrt_py.backend.streams import STREAMS, Synchronous
 from ifrt_py.core import conditions, dimensions
 from ifrt_py.core.array import Array
 from ifrt_py.core.program import Program
-from ifrt_py.runtime.execution.arguments import Arguments
-from ifrt_py.runtime.execution.streams import STREAMS, check_outputs, is_open, read_only
-from ifrt_py.runtime.execution.transfer import copy_to
 
 MAX_KNOWN_TYPES = 4096
 
 _NUMPY = (np.ndarray, np.generic)
 
 
-def shortcut(arguments: Arguments) -> Shortcut | None:
-    """As `Executable.shortcut`, or None if the executable's calls always go through a stream."""
-    backend, executable, bound = arguments.backend, arguments.executable, arguments.bound
+def shortcut(executable: Synchronous, bound: Sequence[Array]) -> Shortcut | None:
+    """As `BaseExecutable.shortcut`, or None if the calls always go through a stream."""
     program, devices = executable.program, executable.devices
-    if not executable.inline or program.custom_calls or backend.max_concurrent_runs:
+    if program.custom_calls:
         return None
     if any(spec.dtype.kind in "OT" for spec in program.inputs):
         return None  # those are converted first
     inputs = [(spec.shape, spec.dtype) for spec in program.inputs]
     outputs = [(spec.shape, spec.dtype) for spec in program.outputs]
-    has_open_shapes, cancellable = is_open(program), executable.cancellable
+    has_open_shapes, cancellable = program.signature.has_open_shapes, executable.cancellable
     fit = functools.lru_cache(MAX_KNOWN_TYPES)(functools.partial(_fit, program))
-    device, buffer_type = devices[0], backend.buffer_type
+    device = devices[0]
     is_idle: Callable[[Any], bool] = STREAMS.is_idle
 
     # Indices, and no zip or comprehension: at a few microseconds a call, those would show.
 
-    def admit(args: tuple[Any, ...], execution: Any) -> list[Any] | None:
+    def admit(args: tuple[Any, ...], launch: Launch) -> list[Any] | None:
+        backend = launch.backend
+        if backend.max_concurrent_runs or backend.frees_buffers:
+            return None  # a stream takes the turn, and holds the buffers
         buffers: list[Any] = []
         types: list[Any] = []
         on_host: tuple[int, ...] = ()
@@ -47,8 +49,8 @@ def shortcut(arguments: Arguments) -> Shortcut | None:
             if type(arg) is np.ndarray:
                 on_host += (len(buffers),)
                 buffer = arg
-            elif type(arg) is BufferArray and arg.device is device and (contents := arg.contents):
-                buffer = contents.buffer  # None if it is still being computed, or that failed
+            elif type(arg) is BufferArray and arg.device is device and (slot := arg.slot):
+                buffer = slot.buffer  # None if it is still being computed, or that failed
             else:
                 return None
             if buffer is None:
@@ -61,30 +63,30 @@ def shortcut(arguments: Arguments) -> Shortcut | None:
             inputs[:] = types  # the next call is likely to have them too
         if not is_idle((threading.get_ident(), 0, devices)):
             return None
-        if cancellable and execution.batch is not None:
+        if cancellable and launch.is_scheduled:
             return None
         for index in on_host:
             buffers[index] = copy_to(backend, buffers[index], device, backend.to_device)
         return buffers if executable.is_short(buffers) else None
 
-    def run(buffers: list[Any], execution: Any) -> list[Array]:
-        if execution.observed:
-            execution.started_ns = time.monotonic_ns()
-        results = executable.run(buffers, execution)
+    def run(buffers: list[Any], launch: Launch) -> list[Array]:
+        if launch.observed:
+            launch.start()
+        results, backend = executable.run(buffers, launch), launch.backend
         if type(results) is not list or len(results) != len(outputs):
-            check_outputs(backend, program, results)
+            check_outputs(backend.name, program, results, backend.buffer_type)
         arrays: list[Array] = []
         for result in results:
             shape, dtype = outputs[len(arrays)]
             try:
-                found = buffer_type(result)
+                found = backend.buffer_type(result)
                 shape = tuple(found[0]) if has_open_shapes else shape
             except (AttributeError, TypeError):
                 found = None
             if found != (shape, dtype):
-                check_outputs(backend, program, results)
+                check_outputs(backend.name, program, results, backend.buffer_type)
             buffer = read_only(result) if isinstance(result, _NUMPY) else result
-            arrays.append(BufferArray(backend, device, shape, dtype, Contents(buffer)))
+            arrays.append(BufferArray(backend, device, shape, dtype, BufferSlot(buffer)))
         return arrays
 
     return Shortcut(admit, run, reads_options=True)

@@ -1,0 +1,251 @@
+"""A backend as one for a server would be: handles, pending outputs, and a clock of its own."""
+
+import gc
+import itertools
+import math
+import queue
+import time
+
+import attrs
+import numpy as np
+import pytest
+
+import ifrt_py as ifrt
+from gates import PATIENCE, keyed
+from ifrt_py import backend, extend, serving
+
+X = np.arange(4, dtype=np.float32)
+
+
+@attrs.frozen(eq=False)
+class Handle:
+    number: int = attrs.Factory(itertools.count().__next__)
+    shape = X.shape
+    dtype = X.dtype
+
+
+class Doubling(backend.BaseExecutable):
+    def launch(self, args, launch):
+        server, result = launch.backend, Handle()
+        server.commands.put((launch, [arg.slot for arg in args], result))
+        return self.pending_outputs(launch, [result])
+
+    def note_bound(self, arrays):
+        self.bound = [array.slot.buffer for array in arrays]
+
+
+class Server(backend.Backend):
+    """It works only when a test calls `step`."""
+
+    name = "server"
+
+    def __init__(self):
+        self.values, self.commands, self.freed = {}, queue.SimpleQueue(), []
+
+    def compile(self, program, options):
+        self.executable = Doubling(program)
+        return self.executable
+
+    def to_device(self, host, device):
+        self.values[(handle := Handle()).number] = host.copy()
+        return handle
+
+    def to_host(self, buffer):
+        return self.values[buffer.number]
+
+    def free(self, buffer):
+        self.freed.append(buffer.number)
+        self.values.pop(buffer.number, None)
+
+    def step(self, error=None, timing=None):
+        launch, slots, result = self.commands.get(timeout=PATIENCE)
+        self.values[result.number] = 2 * self.values[slots[-1].buffer.number]
+        launch.finish(error, timing)
+        return launch
+
+
+@pytest.fixture
+def served():
+    with ifrt.Client(Server) as client:
+        exe = client.compile(ifrt.Program.from_jax(lambda x: 2 * x, X))
+        records = []
+        with client.observe(records.extend) as subscription:
+            yield client.runtime.backend, exe, lambda: subscription.flush() or records
+
+
+def test_calls_are_pipelined_with_no_wait_for_their_inputs(served):
+    server, exe, _ = served
+    y = exe(exe(exe(X)))
+    assert not y.is_ready() and server.commands.qsize() == 3
+    for _ in range(3):
+        server.step()
+    np.testing.assert_array_equal(y, 8 * X)
+
+
+def test_a_buffer_is_freed_once_and_only_when_nothing_uses_it(served):
+    server, exe, _ = served
+    first = exe(X)
+    second, number = exe(first), first.slot.buffer.number
+    first.delete()
+    server.step()
+    assert number not in server.freed
+    server.step()
+    np.testing.assert_array_equal(second, 4 * X)
+    del second
+    gc.collect()
+    assert (server.values, len(server.freed), len(set(server.freed))) == ({}, 3, 3)
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_an_argument_that_a_run_gives_back_is_freed_once(inline):
+    class Identity(backend.Executable):
+        def run(self, args, launch):
+            return list(args)
+
+    class Synchronous(Server):
+        def compile(self, program, options):
+            executable = Identity(program)
+            executable.inline = inline
+            return executable
+
+    with ifrt.Client(Synchronous) as client:
+        server, x = client.runtime.backend, client.put(X)
+        (y,) = client.compile(ifrt.Program.from_jax(lambda x: x, X)).execute([x]).wait()
+        x.delete()
+        np.testing.assert_array_equal(y, X)
+        assert not server.freed
+        y.delete()
+    backend.streams.STREAMS.drain()
+    assert len(server.freed) == 1
+
+
+def test_a_backend_hears_of_bound_weights_before_any_launch():
+    with ifrt.Client(Server) as client:
+        bound = client.compile(ifrt.Program.from_jax(lambda w, x: 2 * x, X, X)).bind(X)
+        assert client.runtime.backend.executable.bound == [bound.bound_arrays[0].slot.buffer]
+
+
+def test_a_launch_has_the_identity_of_its_request_whether_or_not_it_is_observed():
+    with ifrt.Client(Server) as client:
+        server, exe = client.runtime.backend, client.compile(ifrt.Program.from_jax(abs, X))
+        with ifrt.request("block") as block:
+            exe(X), exe(X, options=keyed("own"))
+        exe(X), exe(X)
+        seen = [server.step().requests[0] for _ in range(4)]
+    assert [each.request_id for each in seen[:2]] == [block.request_id] * 2
+    assert len({each.request_id for each in seen}) == 3
+    assert [each.custom_options.get("profiling_key") for each in seen[:2]] == ["block", "own"]
+    assert (seen[3].weight, seen[3].deadline, seen[3].priority) == (1, math.inf, 0)
+
+
+def test_a_launch_has_the_deadline_and_the_priority_of_a_ticket(served):
+    server, exe, records = served
+    with serving.Queue(exe) as waiting:
+        before = time.monotonic()
+        ticket = waiting.submit([X], keyed("k"), timeout=600, priority=3)
+        (request,) = server.step().requests
+        ticket.result(PATIENCE)
+    assert before + 600 <= request.deadline <= time.monotonic() + 600
+    assert (request.priority, request.request_id) == (3, records()[-1].request_id)
+
+
+def test_a_duration_is_a_measurement(served):
+    server, exe, records = served
+    exe(X)
+    server.step(timing=backend.Timing.of_duration(500, ended_ns_ago=100, counters={"n": 1}))
+    (record,) = records()
+    assert (record.run_ns, record.estimated, record.counters) == (500, False, {"n": 1})
+
+
+@pytest.mark.parametrize("skew", [-1028 * 10**9, 1028 * 10**9])
+def test_the_times_of_another_clock_give_a_duration_and_are_marked(served, skew):
+    server, exe, records = served
+    began = time.time_ns()
+    exe(X)
+    start = time.monotonic_ns() + skew
+    server.step(timing=backend.Timing(start, start + 500))
+    (record,) = records()
+    assert (record.run_ns, record.estimated) == (500, True)
+    assert min(record.dispatch_ns, record.queue_ns) >= 0
+    assert record.total_ns <= time.time_ns() - began + 10**6
+
+
+def test_closing_waits_for_launches_that_finish_out_of_order():
+    client = ifrt.Client(Server)
+    exe = client.compile(ifrt.Program.from_jax(abs, X))
+    first, _ = exe.execute([X]), exe.execute([X])
+    earlier, later = (client.runtime.backend.commands.get()[0] for _ in range(2))
+    later.finish()
+    assert client.runtime.in_flight._watched.keys() == {earlier.id}
+    earlier.finish()
+    client.close()
+    assert first.wait(0)
+
+
+class PeerGoneError(ifrt.UnavailableError):
+    def __init__(self, peer, attempts):
+        super().__init__(f"{peer} is gone")
+        self.attempts = attempts
+
+
+class UnprintableError(Exception):
+    def __str__(self):
+        raise RuntimeError
+
+
+class OurUnprintableError(UnprintableError, ifrt.DeadlineExceededError):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "outcome"),
+    [
+        (ifrt.DeadlineExceededError("late"), ifrt.DeadlineExceededError, "deadline"),
+        (ifrt.CancelledError("stopped"), ifrt.CancelledError, "cancelled"),
+        (ifrt.InvalidArgumentError("bad"), ifrt.InvalidArgumentError, "failed"),
+        (PeerGoneError("a", attempts=3), PeerGoneError, "failed"),
+        (TimeoutError("of a socket"), ifrt.ExecutionError, "failed"),
+        (UnprintableError(), ifrt.ExecutionError, "failed"),
+        (OurUnprintableError(), OurUnprintableError, "deadline"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_backends_error_keeps_its_class_and_gives_the_outcome(served, error, kind, outcome):
+    server, exe, records = served
+    result = exe.execute([X], keyed("k"))
+    server.step(error)
+    with pytest.raises(kind) as caught:
+        result.wait(PATIENCE)
+    assert type(caught.value) is kind and caught.value.__cause__ is error
+    assert "profiling key 'k'" in caught.value.args[0]
+    assert getattr(caught.value, "attempts", 3) == 3
+    assert records()[0].outcome == extend.outcome_of(caught.value) == outcome
+
+
+def test_two_servers_may_take_different_formats():
+    class Either(Server):
+        def __init__(self, formats):
+            super().__init__()
+            self.formats = formats
+
+    program = ifrt.Program.from_jax(abs, X)
+    ifrt.Client(Either, formats=("stablehlo",)).compile(program)
+    with pytest.raises(ifrt.Error, match="stablehlo"):
+        ifrt.Client(Either, formats=("onnx",)).compile(program)
+
+
+def test_a_tracer_needs_only_the_members_that_it_has():
+    class Bare:
+        dropped = 2
+
+        def stop(self):
+            self.dropped += 1
+            return {}
+
+    class Tracing(Server):
+        def start_trace(self):
+            return Bare()
+
+    tracer = ifrt.Client(Tracing).start_trace()
+    assert (tracer.stop(), tracer.dropped, tracer.buffer_bytes) == ({}, 3, 0)
+    assert not tracer.should_have_ops(1)
