@@ -265,9 +265,9 @@ def test_no_tenant_pays_for_a_probe(cpu):
     exe = cpu.compile(ifrt.Program.from_jax(lambda x: jax.pure_callback(np.negative, x, x), ROWS))
     with ifrt_profiling.Ledger(cpu) as ledger, ifrt.request("mine", tenant="acme"):
         batching(exe).close()
-    assert {tuple(record.custom_options.values()) for record in ledger.records()} == {
-        ("isolation check",)
-    }
+    options = [dict(record.custom_options) for record in ledger.records()]
+    probe = {"profiling_key": "isolation check", "ifrt.startup": True}
+    assert options and all(each == probe for each in options)
 
 
 def test_the_cache_keeps_what_was_shown_and_no_request_repeats_it(cpu, tmp_path, monkeypatch):
