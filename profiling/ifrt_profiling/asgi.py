@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import ifrt_py as ifrt
 from ifrt_profiling.collect import error_replies
-from ifrt_profiling.feed import AMBIENT, REQUEST, Outcome, end_as, error_text
+from ifrt_py.extend import AMBIENT, REQUEST, Outcome, error_text
 
 MAX_HEADER_CHARACTERS = 512
 
@@ -187,12 +187,12 @@ class _Exchange:
         if self._is_whole:
             usual: Outcome = "ok" if status < 400 else "refused" if status < 500 else "failed"
             said = None if status < 400 else said or f"HTTP {status}"
-            end_as(self._request, _OUTCOMES.get(status, usual), said)
+            self._request.end_as(_OUTCOMES.get(status, usual), said)
         elif self._has_hung_up:
-            end_as(self._request, "cancelled", "the client hung up")
+            self._request.end_as("cancelled", "the client hung up")
         else:
             outcome: Outcome = "deadline" if isinstance(error, TimeoutError) else "failed"
-            end_as(self._request, outcome, said or "the application gave no whole reply")
+            self._request.end_as(outcome, said or "the application gave no whole reply")
 
     def stop_listening(self) -> None:
         if self._listening is not None:

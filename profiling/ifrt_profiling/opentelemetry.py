@@ -11,19 +11,20 @@ import attrs
 
 from ifrt_profiling.analysis.stragglers import straggler
 from ifrt_profiling.asgi import ARRIVED_NS
-from ifrt_profiling.collect.checks import checked_client, option_names
+from ifrt_profiling.collect.checks import check_client, option_names
 from ifrt_profiling.collect.exporter import Exporter, encodable
 from ifrt_profiling.extras import MissingExtraError
-from ifrt_profiling.feed import RequestEnd, RequestState, feed_of
-from ifrt_profiling.store.merged_steps import PROMPT_TOKENS
 from ifrt_py import (
     PROFILING_KEY,
     Client,
     CustomOptions,
     ExecutionRecord,
     InvalidArgumentError,
+    Request,
     __version__,
+    extend,
 )
+from ifrt_py.backend import Launch
 
 try:
     from opentelemetry import trace
@@ -32,7 +33,7 @@ try:
 except ImportError as error:
     raise MissingExtraError("opentelemetry") from error
 
-MAX_PARENTS = 262_144
+MAX_LAUNCHES = 262_144
 MAX_REQUESTS = 65_536
 MAX_LINKS = 32
 
@@ -42,6 +43,13 @@ class _Current(NamedTuple):
 
     context: trace.SpanContext = trace.INVALID_SPAN_CONTEXT
     is_servers: bool = False
+
+
+class _Launch(NamedTuple):
+    """What only the caller's thread knows of a record. `current` is for a plain call."""
+
+    backend: str | None
+    current: _Current = _Current()
 
 
 @attrs.define
@@ -59,6 +67,7 @@ class _Request:
     is_scope: bool
     options: CustomOptions
     start_ns: int
+    backend: str | None
     span: trace.Span | None = None
     parent: Context | None = None
     open: tuple[trace.Span, ExecutionRecord, bool] | None = None
@@ -73,7 +82,7 @@ class SpanExporter(Exporter):
     if that names another trace. One span of each request has the attribute `ifrt.outcome`.
 
     Args:
-        client: The client to watch. By default, the shared one.
+        client: The client to watch. By default, every client of the process.
         attributes: The custom options to put on spans, as `ifrt.option.NAME`. The profiling key is
             always there, as `ifrt.profiling_key`; no other option leaves the process.
         error_messages: Whether a failed span's status has the error's message, which may quote a
@@ -89,17 +98,17 @@ class SpanExporter(Exporter):
         error_messages: bool = False,
         tracer_provider: trace.TracerProvider | None = None,
     ) -> None:
-        client = checked_client(client)
+        check_client(client)
         if not isinstance(error_messages, bool):
             raise InvalidArgumentError(f"error_messages should be a bool, got {error_messages!r}")
-        self._backend, self._error_messages = client.name, error_messages
+        self._backend, self._error_messages = client and client.name, error_messages
         self._attributes = option_names("attributes", attributes)
         self._tracer = trace.get_tracer("ifrt_py", __version__, tracer_provider=tracer_provider)
-        self._parents = collections.OrderedDict[int, _Current]()  # of plain calls
+        self._launches = collections.OrderedDict[int, _Launch]()  # by the ids of their records
         self._requests = collections.OrderedDict[int, _Request]()
         self._forgotten: list[_Request] = []
         self._lock = threading.Lock()
-        self._subscription = feed_of(client, self._export, self._note)
+        self._start(client, self._note)
 
     def close(self) -> None:
         super().close()
@@ -109,36 +118,40 @@ class SpanExporter(Exporter):
         self._end_forgotten()
 
     def _note(
-        self, number: int, _: CustomOptions, request: RequestState | None, launch: Any
+        self, number: int, _: CustomOptions, request: Request | None, launch: Launch | None
     ) -> None:
-        if request is None:
-            if (current := _current_span()).context.is_valid:
-                with self._lock:
-                    self._parents[number] = current
-                    if len(self._parents) > MAX_PARENTS:  # their records were dropped
-                        self._parents.popitem(last=False)
-        elif request.request_id not in self._requests:
+        clients: Any = [extend.client_of(launch)] if launch else request and request.clients
+        backend = self._backend or (clients[0].backend.name if clients else None)
+        if request is None or number != request.request_id:  # or it is the request's end
+            own = _Launch(backend, _current_span() if request is None else _Current())
+            with self._lock:
+                self._launches[number] = own
+                if len(self._launches) > MAX_LAUNCHES:  # their records were dropped
+                    self._launches.popitem(last=False)
+        if request is not None and request.request_id not in self._requests:
             start = request.received_ns + time.time_ns() - time.monotonic_ns()
             current = request.context.copy().run(_current_span)
-            known = _Request(current, request.is_scope, request.custom_options, start)
+            known = _Request(current, request.is_scope, request.custom_options, start, backend)
             with self._lock:
                 self._requests.setdefault(request.request_id, known)
                 if len(self._requests) > MAX_REQUESTS:
                     self._forgotten.append(self._requests.popitem(last=False)[1])
 
-    def _export(self, events: Sequence[Any]) -> None:
+    def _export_records(self, records: Sequence[ExecutionRecord], device_ns: Sequence[int]) -> None:
         self._end_forgotten()
-        if isinstance(events[0], ExecutionRecord):
-            for _, members in itertools.groupby(events, lambda r: r.execution_id or -r.id):
-                self._export_batch(list(members))
-        elif isinstance(events[0], RequestEnd):
-            for end in events:
-                if not end.is_revision:
-                    self._export_end(end)
+        bills = {record.id: ns for record, ns in zip(records, device_ns, strict=True)}
+        for _, members in itertools.groupby(records, lambda r: r.execution_id or -r.id):
+            self._export_batch(list(members), bills)
 
-    def _export_batch(self, records: Sequence[ExecutionRecord]) -> None:
-        requests = [self._request_of(record) for record in records]
-        spans = list(map(self._execution_span, records, requests))
+    def _export_batch(self, records: Sequence[ExecutionRecord], bills: Mapping[int, int]) -> None:
+        requests, spans = [], []
+        for record in records:
+            with self._lock:
+                backend, current = self._launches.pop(record.id, _Launch(self._backend))
+                known = self._requests.get(record.request_id or 0)
+            alone = _Request(current, False, record.custom_options, record.start_ns, backend)
+            requests.append(request := known or alone)
+            spans.append(self._execution_span(record, request, backend, bills[record.id]))
         for index, span in enumerate(spans):
             for step in range(1, min(len(spans), MAX_LINKS + 1)):
                 span.add_link(spans[(index + step) % len(spans)].get_span_context())
@@ -150,9 +163,10 @@ class SpanExporter(Exporter):
             else:
                 span.end(record.start_ns + record.total_ns)
 
-    def _export_end(self, end: RequestEnd) -> None:
+    def _export_end(self, end: extend.RequestEnd) -> None:
+        self._end_forgotten()
         request = self._requests.get(end.request_id) or _Request(
-            _Current(), end.is_scope, end.custom_options, end.start_ns
+            _Current(), end.is_scope, end.custom_options, end.start_ns, self._backend
         )
         request.has_ended = True
         if request.open and request.open[2] and request.open[1].error == end.error:
@@ -164,15 +178,9 @@ class SpanExporter(Exporter):
             span.end(end.start_ns + end.latency_ns)
         _end_open(request)
 
-    def _request_of(self, record: ExecutionRecord) -> _Request:
-        with self._lock:
-            current = self._parents.pop(record.id, _Current())
-            known = self._requests.get(record.request_id or 0)
-        return known or _Request(current, False, record.custom_options, record.start_ns)
-
     def _request_span(self, request: _Request) -> trace.Span:
         if request.span is None:
-            attributes = self._attributes_of(request.options)
+            attributes = self._attributes_of(request.options, {"ifrt.backend": request.backend})
             request.span = self._tracer.start_span(
                 "request", _outer(request), attributes=attributes, start_time=request.start_ns
             )
@@ -180,19 +188,21 @@ class SpanExporter(Exporter):
             request.parent = trace.set_span_in_context(inner, Context())
         return request.span
 
-    def _execution_span(self, record: ExecutionRecord, request: _Request) -> trace.Span:
-        request.is_scope |= PROMPT_TOKENS in record.counters  # a stream has many executions too
+    def _execution_span(self, record: ExecutionRecord, request: _Request, backend: str | None, device_ns: int) -> trace.Span:
+        request.is_scope |= extend.PROMPT_TOKENS_COUNTER in record.counters  # a stream has many executions too
         if request.is_scope and request.parent is None:
             self._request_span(request)
         slowest = straggler(record)
         attributes = self._attributes_of(
             record.custom_options,
             {
+                "ifrt.backend": backend,
                 "ifrt.executable": encodable(record.executable),
                 "error.type": record.error and record.error.partition(":")[0],
-                "ifrt.outcome": None if record.request_id else "failed" if record.error else "ok",
+                "ifrt.outcome": None if record.request_id else record.outcome,
                 "ifrt.launch_id": record.launch_id,
                 "ifrt.run_ns": record.run_ns,
+                "ifrt.device_ns": device_ns,
                 "ifrt.batch_size": record.batch_size,
                 "ifrt.estimated": record.estimated,
                 "ifrt.straggler": slowest and slowest.device,
@@ -218,12 +228,11 @@ class SpanExporter(Exporter):
         return span
 
     def _attributes_of(
-        self, options: CustomOptions, more: Mapping[str, Any] | None = None
+        self, options: CustomOptions, more: Mapping[str, Any]
     ) -> dict[str, Any]:
         found = {
-            "ifrt.backend": self._backend,
             "ifrt.profiling_key": options.get(PROFILING_KEY),
-            **(more or {}),
+            **more,
             **{f"ifrt.option.{name}": options.get(name) for name in self._attributes},
         }
         return {name: value for name, value in found.items() if value is not None}

@@ -3,14 +3,13 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ifrt_profiling.collect.checks import checked_client, option_names
+from ifrt_profiling.collect.checks import check_client, option_names
 from ifrt_profiling.collect.exporter import Exporter, encodable
-from ifrt_profiling.collect.meter import Meter
 from ifrt_profiling.extras import MissingExtraError
-from ifrt_profiling.feed import OUTCOMES, RequestEnd, feed_of
+from ifrt_py.extend import OUTCOMES, STARTUP_KEY, RequestEnd, open_clients
 from ifrt_profiling.text import option_text
 from ifrt_py import Client, ExecutionRecord, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.backend import device_label
@@ -25,6 +24,7 @@ except ImportError as error:
 OVERFLOW = "__other__"
 MAX_LABEL_LENGTH = 128
 MAX_SERIES = 20_000
+MAX_DEVICES = 64
 
 _BUCKETS = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 2.5, 5))
 # A histogram has a series for each bucket and four more; a counter has two.
@@ -42,25 +42,27 @@ _PARTS = {
 class _Memory:
     """Gauges that ask the devices at each scrape."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client | None) -> None:
         self._client = client
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        with contextlib.suppress(FailedPreconditionError):  # the client is closed
-            stats = self._client.memory_stats()
-            for figure, name in _MEMORY.items():
-                text = f"The device's {figure.replace('_', ' ')}."
-                gauge = GaugeMetricFamily(f"ifrt_memory_{name}_bytes", text, labels=["device"])
-                for device in [device for device in stats if figure in stats[device]]:
-                    gauge.add_metric([device_label(device)], stats[device][figure])
-                yield from [gauge] * bool(gauge.samples)
+        stats: dict[str, Mapping[str, int]] = {}
+        for client in open_clients() if self._client is None else [self._client.runtime]:
+            with contextlib.suppress(FailedPreconditionError):  # the client is closed
+                stats |= {device_label(d): own for d, own in client.memory_stats().items() if own}
+        for figure, name in _MEMORY.items():
+            text = f"The device's {figure.replace('_', ' ')}."
+            gauge = GaugeMetricFamily(f"ifrt_memory_{name}_bytes", text, labels=["device"])
+            for device in [device for device in stats if figure in stats[device]][:MAX_DEVICES]:
+                gauge.add_metric([device], stats[device][figure])
+            yield from [gauge] * bool(gauge.samples)
 
 
 class PrometheusExporter(Exporter):
     """Keeps the `ifrt_*` metrics, labelled by the executable's name and the options that you list.
 
     Args:
-        client: The client to watch. By default, the shared one.
+        client: The client to watch. By default, every client of the process.
         labels: The custom options to label by. Characters that a label cannot have become `_`.
         max_label_values: How many values each label may take. Later ones, and any past 20,000
             series in all, count under `__other__`.
@@ -76,7 +78,7 @@ class PrometheusExporter(Exporter):
         registry: CollectorRegistry | None = None,
     ) -> None:
         max_label_values = checks.integer("max_label_values", max_label_values, 1)
-        client = checked_client(client)
+        check_client(client)
         self._options = option_names("labels", labels)
         names = [
             "executable",
@@ -95,8 +97,7 @@ class PrometheusExporter(Exporter):
         self._values: dict[str, dict[str, int]] = {name: {} for name in [*names, "counter"]}
         self._label_sets: set[tuple[str, ...]] = set()
         self._room = MAX_SERIES - _SERIES_OF_A_SET - 6  # less the overflow's, and the unlabelled
-        self._room -= len(_MEMORY) * len(client.local_devices)
-        self._meter = Meter()
+        self._room -= len(_MEMORY) * MAX_DEVICES
 
         def counter(name: str, text: str, labelled: Sequence[str] = ()) -> Counter:
             return Counter(f"ifrt_{name}", text, labelled, registry=None)
@@ -144,37 +145,42 @@ class PrometheusExporter(Exporter):
                     "the registry has ifrt_* metrics already; close the other exporter, "
                     "or pass a registry of its own"
                 ) from error
-            self._subscription = feed_of(client, self._export)
+            self._start(client)
             self._registered = registered.pop_all()
 
     def close(self) -> None:
         super().close()
         self._registered.close()
 
-    def _export(self, events: Sequence[Any]) -> None:
-        if isinstance(events[0], ExecutionRecord):
-            for record, billed in zip(events, self._meter.bill(events), strict=True):
-                self._count_record(record, billed)
-        elif isinstance(events[0], RequestEnd):
-            for end in events:
-                if not end.is_revision:  # a counter cannot take its first end back
-                    self._count_request(self._labels(end), end.outcome, end.latency_ns)
-        missed = self.dropped
-        self._missed.inc(missed - self._missed_so_far)
-        self._missed_so_far = missed
+    def _export_records(self, records: Sequence[ExecutionRecord], device_ns: Sequence[int]) -> None:
+        for record, billed in zip(records, device_ns, strict=True):
+            self._count_record(record, billed)
+        self._count_missed()
+
+    def _export_end(self, end: RequestEnd) -> None:
+        if STARTUP_KEY not in end.custom_options:
+            self._count_request(self._labels(end), end.outcome, end.latency_ns)
+        self._count_missed()
+
+    def _count_missed(self) -> None:
+        if (missed := self.dropped) > self._missed_so_far:
+            self._missed.inc(missed - self._missed_so_far)
+            self._missed_so_far = missed
 
     def _count_record(self, record: ExecutionRecord, billed: int) -> None:
         labels = self._labels(record)
         self._executions.labels(*labels).inc()
         self._device.labels(*labels).inc(billed / 1e9)
-        for part in _PARTS if record.execution_id is not None else ("queue",):
-            self._seconds[part].labels(*labels).observe(getattr(record, f"{part}_ns") / 1e9)
         for name, amount in record.counters.items():
             # Prometheus's counters only rise, so one that is infinite stays so.
             if 0 <= amount <= sys.float_info.max:
                 self._reported.labels(*self._admitted((*labels, name), 2)).inc(amount)
+        if STARTUP_KEY in record.custom_options:
+            return
+        for part in _PARTS if record.execution_id is not None else ("queue",):
+            self._seconds[part].labels(*labels).observe(getattr(record, f"{part}_ns") / 1e9)
         if record.request_id is None:
-            self._count_request(labels, "ok" if record.error is None else "failed", record.total_ns)
+            self._count_request(labels, record.outcome, record.total_ns)
 
     def _count_request(self, labels: tuple[str, ...], outcome: str, latency_ns: int) -> None:
         self._requests.labels(*labels, outcome).inc()

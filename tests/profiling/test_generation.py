@@ -11,7 +11,7 @@ import ifrt_py as ifrt
 import toy_model as toy
 from gates import PATIENCE, keyed
 from ifrt_profiling import report
-from ifrt_profiling.feed import RequestEnd
+from ifrt_py.extend import RequestEnd
 from ifrt_profiling.opentelemetry import SpanExporter
 from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_py import serving

@@ -9,7 +9,7 @@ import numpy as np
 from ifrt_profiling.analysis import billing
 from ifrt_profiling.analysis.generation import Generation, Generations
 from ifrt_profiling.analysis.hosts import joined_across_hosts
-from ifrt_profiling.feed import OUTCOMES, STARTUP_KEY
+from ifrt_py.extend import OUTCOMES, STARTUP_KEY
 from ifrt_profiling.store.columns import NONE, Column, ranges, totals
 from ifrt_profiling.store.gaps import gaps_of
 from ifrt_profiling.store.schema import Compile
@@ -18,9 +18,6 @@ from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 
 STATES = (*OUTCOMES, "unfinished")
 OK, UNFINISHED = STATES.index("ok"), STATES.index("unfinished")
-
-# A record that was never launched, and has no end, tells its outcome by its error's class.
-_UNLAUNCHED = {"DeadlineExceededError": "deadline", "CancelledError": "cancelled"}
 
 
 @attrs.frozen
@@ -182,13 +179,11 @@ class Books:
         np.maximum.at(last_end, groups, self.run_end[rest])
         is_whole = is_alone[firsts] & ~records.is_open[first]
 
-        ended = np.zeros(ends.size, np.int8)
-        for state, outcome in enumerate(OUTCOMES):
-            ended[ends.outcome == self.codes.find(outcome)] = state
+        own_state = np.where(is_whole, self._states(records.outcome[first]), UNFINISHED)
         joined = {
             "start": (ends.start_ns, records.start_ns[first]),
             "latency": (ends.latency_ns, last_end - records.start_ns[first]),
-            "state": (ended, np.where(is_whole, self._states_of(first), UNFINISHED)),
+            "state": (self._states(ends.outcome), own_state),
             "error": (ends.error, np.where(is_whole, records.error[first], NONE)),
             "executable": (ends.executable, records.executable[first]),
             "options": (ends.custom_options, records.custom_options[first]),
@@ -204,10 +199,8 @@ class Books:
         self.writer[ranks[place]] = records.writer  # where it ran, if another file has its end
         return ranks[place], np.concatenate([ends.request_id, records.request_id[first]])[order]
 
-    def _states_of(self, rows: Column) -> Column:
-        errors = self.records.error[rows]
-        states = np.where(errors == NONE, OK, STATES.index("failed")).astype(np.int8)
-        for index in np.flatnonzero((errors != NONE) & ~self.launched[rows]):
-            kind = self.codes[errors[index]].partition(":")[0]
-            states[index] = STATES.index(_UNLAUNCHED.get(kind, "failed"))
+    def _states(self, outcomes: Column) -> Column:
+        states = np.zeros(len(outcomes), np.int8)
+        for state, outcome in enumerate(OUTCOMES):
+            states[outcomes == self.codes.find(outcome)] = state
         return states

@@ -182,7 +182,9 @@ class Causes:
         """When each record's wait before its launch began and ended, and its wait after it."""
         books, records = self._books, self._books.records
         start, queue = records.start_ns[rows], records.queue_ns[rows]
-        held = np.where(records.id[rows] != records.execution_id[rows], queue, 0)
+        held = np.minimum(records.held_ns[rows], queue)
+        # Old files do not say. There, all the wait of a queued request is taken to come first.
+        held = np.where((held == 0) & (records.id[rows] != records.execution_id[rows]), queue, held)
         launched = start + held + self._launch_ns(rows, start + held)
         return (start, start + held), (
             np.minimum(launched, books.run_start[rows]),

@@ -4,10 +4,11 @@ import attrs
 import numpy as np
 
 from ifrt_profiling.store.columns import NONE, Column, totals
-from ifrt_profiling.store.merged_steps import PROMPT_TOKENS, STEPS, TOKENS
+from ifrt_profiling.store.merged_steps import STEPS
+from ifrt_py.extend import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
 from ifrt_profiling.store.store import Store
 
-_COUNTERS = ((STEPS, 1), (PROMPT_TOKENS, NONE), (TOKENS, 0))  # with their defaults
+_COUNTERS = ((STEPS, 1), (PROMPT_TOKENS_COUNTER, NONE), (TOKENS_COUNTER, 0))  # with their defaults
 
 
 @attrs.frozen
@@ -46,7 +47,7 @@ class Generations:
         counted[1] = NONE
         for row in store.detailed_rows():
             counters = store.detail(row).counters
-            if TOKENS in counters or PROMPT_TOKENS in counters:
+            if TOKENS_COUNTER in counters or PROMPT_TOKENS_COUNTER in counters:
                 found = (counters.get(name, usual) for name, usual in _COUNTERS)
                 counted[:, row] = [n if type(n) is int and 0 <= n < 2**31 else NONE for n in found]
         steps, self._prompt, tokens = counted

@@ -63,6 +63,7 @@ def _merged(parts: Sequence[Entry]) -> Entry:
         device_times=times,
         devices=tuple(time.device for time in times) or parts[0].record.devices,
         error=failed.error,
+        outcome=failed.outcome,
     )
     ops = sorted((op for part in parts for op in part.ops), key=lambda op: op.start_ns)
     return Entry(record, tuple(ops))

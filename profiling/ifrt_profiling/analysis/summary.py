@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_profiling.feed import STARTUP_KEY
+from ifrt_py.extend import STARTUP_KEY
 from ifrt_profiling.store.columns import NONE, Column, firsts, totals
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_py import ExecutionRecord, InvalidArgumentError, OptionValue

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterable
 
-from ifrt_py import Client, InvalidArgumentError, default_client
+from ifrt_py import Client, InvalidArgumentError
 
 
-def checked_client(client: object) -> Client:
-    """`client`, or the default one for None. It is easy to pass an executable instead."""
-    if client is None:
-        return default_client()
-    if not isinstance(client, Client):
+def check_client(client: object) -> None:
+    """None stands for the whole process. It is easy to pass an executable instead."""
+    if client is not None and not isinstance(client, Client):
         raise InvalidArgumentError(
             f"expected a Client from get_client, got {type(client).__name__}"
         )
-    return client
 
 
 def option_names(parameter: str, names: Iterable[str]) -> tuple[str, ...]:

@@ -8,25 +8,25 @@ from typing import Any
 
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.requests import Requests
-from ifrt_profiling.collect.checks import checked_client
+from ifrt_profiling.collect.checks import check_client
 from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
-from ifrt_profiling.collect.sampler import samples_of
-from ifrt_profiling.feed import Compile, Event, RequestEnd, counts_as_loss, feed_of
-from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
+from ifrt_profiling.collect.sampler import Samplers
+from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES
 from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import identity, plain_key
 from ifrt_py import Client, ExecutionRecord, OptionValue
 from ifrt_py.core import checks
+from ifrt_py.extend import Compile, Event, RequestEnd, counts_as_loss, subscribe
 from ifrt_py.system.files import FilePath
 
 
 class Ledger(Requests):
-    """A client's latest requests and records. It needs no profiler. A context manager.
+    """The latest requests and records. It needs no profiler. A context manager.
 
     Args:
-        client: The client to watch. By default, the shared one.
+        client: The client to watch. By default, every client of the process, also later ones.
         capacity: How many records, and how many requests, to keep in memory. The oldest go first.
         path: A JSON Lines file to which each of them is also appended. Only its owner can read it.
         max_bytes: The size at which that file becomes `path.1`, and each older one moves up.
@@ -45,18 +45,18 @@ class Ledger(Requests):
         capacity = checks.integer("capacity", capacity, 1)
         max_bytes = checks.integer("max_bytes", max_bytes, 1)
         backups = checks.integer("backups", backups, 1)
-        self._client = client = checked_client(client)
+        check_client(client)
         self._records: collections.deque[ExecutionRecord] = collections.deque(maxlen=capacity)
         self._ends: collections.deque[RequestEnd] = collections.deque(maxlen=capacity)
         self._compiles: collections.deque[Compile] = collections.deque(maxlen=capacity)
         self._batches = self._forgotten = 0
         self._known_books: tuple[object, Books] | None = None
         self._lock = threading.Lock()
-        self._coverage = Coverage()
-        file = None if path is None else LedgerFile(path, self._coverage.writer, max_bytes, backups)
-        self._writer = None if file is None else LedgerWriter(client, file)
+        self._writer = None if path is None else LedgerWriter(client, path, max_bytes, backups)
         self._for_memory = StepMerger(self._keep)
-        self._subscription = feed_of(client, self._for_memory)
+        self._stream = subscribe(self._for_memory, client)
+        self._coverage, self._samplers = Coverage(client), Samplers(self._stream)
+        self._stream.when_closed(self._coverage.close)
 
     def records(self, key: OptionValue | None = None) -> list[ExecutionRecord]:
         """The records of `key`, or all, in the order of their requests.
@@ -75,7 +75,7 @@ class Ledger(Requests):
     @property
     def dropped(self) -> int:
         """How many records, or requests that have none, are no longer in memory or never came."""
-        return self._forgotten + self._subscription.dropped
+        return self._forgotten + self._stream.dropped
 
     @property
     def unwritten(self) -> int:
@@ -89,15 +89,15 @@ class Ledger(Requests):
 
     def flush(self) -> None:
         """Waits for the work in flight, and until its records are in memory and in the file."""
-        self._subscription.flush()
+        self._stream.flush()
         self._for_memory.release()
         if self._writer is not None:
             self._writer.flush()
 
     def close(self) -> None:
         """Flushes and stops recording. The records can still be read."""
-        self._subscription.flush()
-        self._subscription.close()
+        self._stream.flush()
+        self._stream.close()
         self._for_memory.release()
         if self._writer is not None:
             self._writer.close()
@@ -124,7 +124,7 @@ class Ledger(Requests):
             self._batches += 1
 
     def _books(self) -> Books:
-        in_progress, samples = self._subscription.catch_up(), samples_of(self._client)
+        in_progress, samples = self._stream.catch_up(), self._samplers.samples()
         self._for_memory.release()
         with self._lock:
             state = self._batches, [sample.record.id for sample in samples], in_progress

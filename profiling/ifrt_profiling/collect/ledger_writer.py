@@ -1,12 +1,15 @@
-"""Brings a client's events to a ledger's file."""
+"""Brings events to a ledger's file."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from ifrt_profiling.feed import Event, feed_of
-from ifrt_profiling.store.ledger_file import LedgerFile
+from ifrt_profiling.collect.coverage import Coverage
+from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
 from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_py import Client, Error
+from ifrt_py.extend import Event, subscribe
+from ifrt_py.system.files import FilePath
 
 # A step waits for later ones for at most the sum of these two.
 STEP_SECONDS, IDLE_SECONDS = 0.4, 0.2
@@ -15,42 +18,51 @@ STEP_SECONDS, IDLE_SECONDS = 0.4, 0.2
 class LedgerWriter:
     """An observer of its own, so that a slow disk holds up nothing else.
 
-    It closes `file` when it is closed itself, as it is with its client and at the exit.
+    It closes its file when it is closed itself, as it is with its client and at the exit.
+    With no client, it covers the process. The other arguments are `LedgerFile`'s.
     """
 
-    def __init__(self, client: Client, file: LedgerFile) -> None:
-        self.file = file
-        self._merger = merger = StepMerger(file.append)
-        try:
-            self._feed = feed = feed_of(client, self._take)
-        except BaseException:
-            file.close()
-            raise
-        file.missed = lambda: feed.dropped
-        feed.when_idle(IDLE_SECONDS, lambda: merger.release(STEP_SECONDS))
-        feed.when_closed(self._close_file)
+    def __init__(
+        self,
+        client: Client | None,
+        path: FilePath,
+        max_bytes: int = MAX_BYTES,
+        backups: int = BACKUPS,
+        spare_paths: Iterable[Path] | None = None,
+    ) -> None:
+        self._coverage = coverage = Coverage(client)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(coverage.close)
+            self.file = file = LedgerFile(path, coverage.writer, max_bytes, backups, spare_paths)
+            on_failure.callback(file.close)
+            self._merger = merger = StepMerger(file.append)
+            self._stream = stream = subscribe(self._take, client)
+            on_failure.pop_all()
+        file.missed = lambda: stream.dropped
+        stream.when_idle(IDLE_SECONDS, lambda: merger.release(STEP_SECONDS))
+        stream.when_closed(self._end)
 
     @property
     def unwritten(self) -> int:
-        return self.file.lost + self._feed.dropped
+        return self.file.lost + self._stream.dropped
 
     def flush(self) -> None:
         """Waits for the work in flight, and until its records are in the file."""
-        self._feed.flush()
+        self._stream.flush()
         self._release()
 
     def close(self) -> None:
-        self._feed.close()
+        self._stream.close()
 
     def catch_up(self) -> None:
         """Writes what has ended, with no wait for the device."""
-        self._feed.settle()
+        self._stream.settle()
         self._release()
 
     def prepare_to_end(self) -> None:
         """The same, and closes the file unless work is in flight. A later record opens it again."""
         self.catch_up()
-        if not self._feed.catch_up():
+        if not self._stream.catch_up():
             self._close_file()
 
     def _take(self, events: Sequence[Event]) -> None:
@@ -60,6 +72,10 @@ class LedgerWriter:
     def _release(self) -> None:
         with contextlib.suppress(OSError, Error):  # `unwritten` has counted them
             self._merger.release()
+
+    def _end(self) -> None:
+        self._coverage.close()
+        self._close_file()
 
     def _close_file(self) -> None:
         self._release()

@@ -1,43 +1,56 @@
-"""Bills live records."""
+"""Bills live records by the ledger's rule, once it is known what ran beside them."""
 
-import bisect
+import collections
+import itertools
+import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from ifrt_profiling.analysis import billing
+from ifrt_profiling.store.store import Entry, Store
 from ifrt_py import ExecutionRecord
 
-MAX_REMEMBERED_SPANS = 8192
+MAX_REMEMBERED = 65_536
+REMEMBERED_NS = 60 * 10**9
 
 
-def held_up_ns(record: ExecutionRecord) -> int:
-    """For how long a run's first devices only waited, in a collective, for the last to start."""
-    starts = [time.start_ns for time in record.device_times] or [0]
-    waits = [time.collective_ns for time in record.device_times] or [0]
-    return min(max(starts) - min(starts), max(waits), record.run_ns + record.shared_ns)
+class _Billed(NamedTuple):
+    records: Sequence[ExecutionRecord]
+    last_end_ns: int
 
 
 class Meter:
-    """The same for a counter, which cannot wait to see what overlaps: the first to end pays."""
+    """Remembers the latest records that it has billed, as a longer run may overlap them."""
 
     def __init__(self) -> None:
-        # For each device, the starts and ends of the spans that are paid for, in turn.
-        self._paid: dict[str, list[int]] = {}
+        self._billed: collections.deque[_Billed] = collections.deque()
+        self._count = 0
 
-    def bill(self, records: Sequence[ExecutionRecord]) -> list[int]:
-        """The nanoseconds of each record. The members of a batch come together."""
-        fractions: dict[int | None, float] = {None: 0.0}
-        for record in sorted(records, key=lambda record: record.start_ns + record.total_ns):
-            if record.execution_id not in fractions:
-                end, length = record.start_ns + record.total_ns, record.run_ns + record.shared_ns
-                start = end - length + held_up_ns(record)
-                unpaid = [self._pay(each, start, end) for each in record.devices or ("",)]
-                fractions[record.execution_id] = sum(unpaid) / len(unpaid) / max(length, 1)
-        return [int(record.run_ns * fractions[record.execution_id]) for record in records]
+    def bill(self, due: Sequence[ExecutionRecord], later: Sequence[ExecutionRecord]) -> list[int]:
+        """The `device_ns` of each of `due`. `later` has all that ended since, or is in flight."""
+        if not due:
+            return []
+        since = min(map(_run_start, due))
+        earlier = (each.records for each in self._billed if each.last_end_ns > since)
+        # A record may be known both as it stood in flight and as it ended. The first copy counts.
+        known: dict[int, ExecutionRecord] = {}
+        for record in itertools.chain(due, *earlier, later):
+            known.setdefault(record.id, record)
+        billed = billing.bill(Store().add_live(map(Entry, known.values()))).billed
+        bills = dict(zip(known, billed.tolist(), strict=True))
+        self._remember(due, min(map(_run_start, later), default=time.time_ns()))
+        return [bills[record.id] for record in due]
 
-    def _pay(self, device: str, start: int, end: int) -> int:
-        edges = self._paid.setdefault(device, [])
-        low, high = bisect.bisect_left(edges, start), bisect.bisect_right(edges, end)
-        inside = [start] * (low % 2) + edges[low:high] + [end] * (high % 2)
-        edges[low:high] = [start] * (1 - low % 2) + [end] * (1 - high % 2)
-        if len(edges) > 2 * MAX_REMEMBERED_SPANS:
-            del edges[1 : MAX_REMEMBERED_SPANS + 1]  # their gaps now count as paid for
-        return end - start - sum(inside[1::2]) + sum(inside[::2])
+    def _remember(self, records: Sequence[ExecutionRecord], needed_since_ns: int) -> None:
+        self._billed.append(_Billed(records, max(r.start_ns + r.total_ns for r in records)))
+        self._count += len(records)
+        # A call that runs on its caller's thread is heard of only when it returns.
+        horizon = min(needed_since_ns, time.time_ns() - REMEMBERED_NS)
+        while self._billed and (
+            self._count > MAX_REMEMBERED or self._billed[0].last_end_ns < horizon
+        ):
+            self._count -= len(self._billed.popleft().records)
+
+
+def _run_start(record: ExecutionRecord) -> int:
+    return record.start_ns + record.dispatch_ns + record.queue_ns

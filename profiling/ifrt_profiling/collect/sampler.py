@@ -1,6 +1,7 @@
 """Profiles single requests of a live service."""
 
 import contextlib
+import itertools
 import logging
 import random
 import threading
@@ -10,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ifrt_profiling.analysis.trace import Trace
-from ifrt_profiling.collect.checks import checked_client
+from ifrt_profiling.collect.checks import check_client
 from ifrt_profiling.collect.coverage import Coverage
-from ifrt_profiling.collect.session import ADMIT_SECONDS, MAX_SECONDS, Sampled, Session
-from ifrt_profiling.feed import Compile, Event, RequestState, backend_of, feed_of
+from ifrt_profiling.collect.sampling import ADMIT_SECONDS, MAX_SECONDS, Sampled, Sampling
+from ifrt_profiling.collect.session import BLANK
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import identity, plain_key
 from ifrt_py import (
@@ -27,7 +28,10 @@ from ifrt_py import (
     InvalidArgumentError,
     Op,
     OptionValue,
+    Request,
+    extend,
 )
+from ifrt_py.backend import Launch
 from ifrt_py.core import checks
 
 PROFILE = "profile"
@@ -37,8 +41,6 @@ TURN_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 _REMEMBERED_EVENTS = 4096
 
-_samplers: list["weakref.ref[Sampler]"] = []
-
 
 class Sampler:
     """Keeps the ops of each request whose custom option `"profile"` is True.
@@ -47,7 +49,7 @@ class Sampler:
     meanwhile. `"profile"` may also be a probability. The sampler is a context manager.
 
     Args:
-        client: The client to watch. By default, the shared one.
+        client: The client to watch. By default, every client of the process.
         rate: The probability for requests without that option.
         capacity: How many requests' samples to keep. The oldest go first.
 
@@ -59,25 +61,27 @@ class Sampler:
     def __init__(
         self, client: Client | None = None, rate: float = 0.0, capacity: int = 256
     ) -> None:
+        check_client(client)
         if not isinstance(rate, int | float) or not 0 <= rate <= 1:
             raise InvalidArgumentError(f"rate should be a number from 0 to 1, got {rate!r}")
         self._capacity = checks.integer("capacity", capacity, 1)
         self.skipped = 0
         self.dropped = 0
-        self._client = client = checked_client(client)
-        self._rate, self._coverage = rate, Coverage()
-        self._obstacle = getattr(backend_of(client), "obstacle_to_sampling", lambda: None)()
+        self._rate, self._coverage = rate, Coverage(client)
         self._seed = random.Random().getrandbits(64)  # not from the user's global sequence
         self._samples: dict[int, list[Entry]] = {}
         self._op_count = 0
-        self._events: dict[int, list[Event]] = {}  # of those, and of the latest that may be sampled
+        self._events: dict[int, list[extend.Event]] = {}  # of those, and of the latest that may be sampled
         self._refusals: dict[Sampled, str] = {}
         self._changed = threading.Condition()
-        self._session: Session | None = None
-        self._unread: set[Session] = set()
+        self._sampling: Sampling | None = None
+        self._unread: set[Sampling] = set()
         self._closed = False
-        self._subscription = feed_of(client, self._take, self._consider)
-        _samplers.append(weakref.ref(self, _samplers.remove))
+        self._stream = extend.subscribe(self._take, client, self._consider)
+        self._stream.when_closed(self._coverage.close)
+        for peer in self._stream.meet(self):
+            if isinstance(peer, Samplers):
+                peer.add(self)
 
     def ops(self, key: OptionValue, timeout: float | None = None) -> list[Op]:
         """The sampled ops of `key`. Waits for what it has in a queue or in flight."""
@@ -97,7 +101,7 @@ class Sampler:
 
     def trace(self) -> Trace:
         """The samples so far."""
-        self._subscription.catch_up()
+        self._stream.catch_up()
         with self._changed:
             events = [e for request in self._samples for e in self._events.get(request, ())]
             store = Store().add_live(self._entries(), events, self._coverage.writer())
@@ -106,16 +110,16 @@ class Sampler:
 
     def flush(self) -> None:
         """Waits for the work in flight and for its samples."""
-        self._subscription.flush()
+        self._stream.flush()
 
     def close(self) -> None:
         """Flushes and stops sampling. The samples can still be read."""
         with self._changed:
             self._closed = True  # a caller may be in the hook even after the subscription closes
         self.flush()
-        self._subscription.close()
-        for session in list(self._unread):
-            self._finish(session)
+        self._stream.close()
+        for sampling in list(self._unread):
+            self._finish(sampling)
 
     def __enter__(self) -> "Sampler":
         return self
@@ -139,60 +143,61 @@ class Sampler:
         return (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 % 2**64 < chance * 2**64
 
     def _is_expected(self, key: str) -> bool:
-        queued = () if self._closed else self._subscription.queued()
+        queued = () if self._closed else self._stream.queued()
         return any(
             identity(options.get(PROFILING_KEY)) == key and self._is_chosen(request, options)
             for request, options in queued
-        ) or any(each.key == key for session in self._unread for each in session.wanted.values())
+        ) or any(each.key == key for sampling in self._unread for each in sampling.wanted.values())
 
     def _consider(
-        self, record_id: int, options: CustomOptions, request: RequestState | None, launch: Any
+        self, record_id: int, options: CustomOptions, request: Request | None, launch: Launch | None
     ) -> None:
         if not options.get(PROFILE, self._rate) or launch is None:
             return
-        sample = Sampled(
-            identity(options.get(PROFILING_KEY)), request.request_id if request else record_id
-        )
+        sample = Sampled(identity(options.get(PROFILING_KEY)), request.request_id if request else record_id)
         if not self._is_chosen(sample.request, options):
             return
-        if self._obstacle is not None:
+        client = extend.client_of(launch)
+        if (obstacle := client.backend.obstacle_to_sampling()) is not None:
             with self._changed:
-                self._skip(sample, self._obstacle)
+                self._skip(sample, obstacle)
             return
-        if self._session is None:  # or the profiler would record all that it has to wait behind
-            self._subscription.wait_for_turn(launch, TURN_SECONDS)
+        if self._sampling is None:  # or the profiler would record all that it has to wait behind
+            self._stream.wait_for_turn(launch, TURN_SECONDS)
         with self._changed:
             if self._closed:
                 return
-            if self._session is None:
-                try:
-                    self._session = Session(self._client.start_trace, self._at_limit)
-                except Error as error:
-                    self._skip(sample, str(error))
-                    return
-                self._unread.add(self._session)
-                self._session.watch()
-            if self._session.age() > ADMIT_SECONDS:
+            sampling = self._sampling or Sampling()
+            if sampling.age() > ADMIT_SECONDS:
                 self._skip(sample, f"samples have overlapped for {ADMIT_SECONDS:g} s; sample fewer")
-            else:
-                self._session.wanted[record_id] = sample
+                return
+            try:
+                sampling.session.cover(client)
+            except Error as error:
+                self._skip(sample, str(error))
+                return
+            sampling.wanted[record_id] = sample
+            if self._sampling is None:
+                self._sampling = sampling
+                self._unread.add(sampling)
+                sampling.watch(self._at_limit)
 
     def _take(self, events: Sequence[Any]) -> None:
         if not isinstance(events[0], ExecutionRecord):
             self._note(events)
             return
         with self._changed:
-            for session in (sessions := list(self._unread)):
-                session.ended |= {r.id: r for r in events if r.id in session.wanted}
-        for session in sessions:
-            self._finish(session, if_complete=True)
+            for sampling in (unread := list(self._unread)):
+                sampling.ended |= {r.id: r for r in events if r.id in sampling.wanted}
+        for sampling in unread:
+            self._finish(sampling, if_complete=True)
 
     def _note(self, events: Sequence[Any]) -> None:
         """Keeps ends and compiles, which may come before the sample of their request."""
         with self._changed:
             for event in events:
                 may_be_sampled = (
-                    type(event) is Compile or self._unread or event.request_id in self._samples
+                    type(event) is extend.Compile or self._unread or event.request_id in self._samples
                 )
                 if may_be_sampled and event.request_id is not None:
                     self._events.setdefault(event.request_id, []).append(event)
@@ -200,42 +205,45 @@ class Sampler:
                 kept = [*self._samples, *list(self._events)[-_REMEMBERED_EVENTS:]]
                 self._events = {each: self._events[each] for each in kept if each in self._events}
 
-    def _at_limit(self, session: Session) -> None:
+    def _at_limit(self, sampling: Sampling) -> None:
         with self._changed:
-            self._stop(session)
-        self._finish(session, if_complete=session.age() <= MAX_SECONDS)
+            self._stop(sampling)
+        self._finish(sampling, if_complete=sampling.age() <= MAX_SECONDS)
 
-    def _stop(self, session: Session) -> None:
-        if self._session is session:
-            self._session = None
-        session.stop()
+    def _stop(self, sampling: Sampling) -> None:
+        if self._sampling is sampling:
+            self._sampling = None
+        sampling.session.stop()
 
-    def _finish(self, session: Session, *, if_complete: bool = False) -> None:
+    def _finish(self, sampling: Sampling, *, if_complete: bool = False) -> None:
         entries: list[Entry] = []
         with contextlib.ExitStack() as afterwards:
             with self._changed:
-                is_waiting = if_complete and len(session.ended) < len(session.wanted)
-                if is_waiting or session.is_over.is_set():
+                is_waiting = if_complete and len(sampling.ended) < len(sampling.wanted)
+                if is_waiting or sampling.is_over.is_set():
                     return
-                session.is_over.set()
-                afterwards.callback(self._publish, session, entries)
-                self._stop(session)
-                records = list(filter(session.covers, session.ended.values()))
-            entries += session.take_entries(records)  # the slow part, so outside the lock
+                sampling.is_over.set()
+                afterwards.callback(self._publish, sampling, entries)
+                self._stop(sampling)
+                records = list(filter(sampling.covers, sampling.ended.values()))
+            found = sampling.session.take(records)  # the slow part, so outside the lock
+            entries += itertools.filterfalse(sampling.session.is_blank, found)
+            if len(entries) < len(found):
+                sampling.reason = sampling.reason or BLANK
 
-    def _publish(self, session: Session, entries: Sequence[Entry]) -> None:
+    def _publish(self, sampling: Sampling, entries: Sequence[Entry]) -> None:
         with self._changed:
-            missed = dict(session.wanted)
+            missed = dict(sampling.wanted)
             for entry in entries:
                 self._samples.setdefault(missed.pop(entry.record.id).request, []).append(entry)
                 self._op_count += len(entry.ops)
             for sample in missed.values():
-                self._skip(sample, session.reason or "its record did not arrive")
+                self._skip(sample, sampling.reason or "its record did not arrive")
             while len(self._samples) > (self._capacity if self._op_count <= MAX_OPS else 0):
                 oldest = self._samples.pop(next(iter(self._samples)))
                 self._op_count -= sum(len(entry.ops) for entry in oldest)
                 self.dropped += 1
-            self._unread.discard(session)
+            self._unread.discard(sampling)
             self._changed.notify_all()
 
     def _skip(self, sample: Sampled, reason: str) -> None:
@@ -247,11 +255,22 @@ class Sampler:
             del self._refusals[next(iter(self._refusals))]
 
 
-def samples_of(client: Client) -> list[Entry]:
-    """What the client's samplers hold, once they have read the profiles of what has ended."""
-    found = []
-    for sampler in filter(None, [reference() for reference in _samplers]):
-        if sampler._client is client:
-            sampler._subscription.catch_up()
+class Samplers:
+    """The samplers that have watched the same work as a ledger, and are still in use."""
+
+    def __init__(self, stream: extend.EventStream) -> None:
+        self._met: list[weakref.ref[Sampler]] = []
+        for peer in stream.meet(self):
+            if isinstance(peer, Sampler):
+                self.add(peer)
+
+    def add(self, sampler: Sampler) -> None:
+        self._met.append(weakref.ref(sampler, self._met.remove))
+
+    def samples(self) -> list[Entry]:
+        """What they hold, once they have read the profiles of what has ended."""
+        found = []
+        for sampler in filter(None, dict.fromkeys(reference() for reference in self._met.copy())):
+            sampler._stream.catch_up()
             found += sampler._entries()
-    return found
+        return found

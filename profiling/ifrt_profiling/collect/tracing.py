@@ -1,18 +1,18 @@
-"""Traces everything that a client runs inside a `with` block."""
+"""Traces everything that runs inside a `with` block."""
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ifrt_profiling.analysis.trace import Trace
-from ifrt_profiling.collect.checks import checked_client
-from ifrt_profiling.collect.coverage import Coverage
-from ifrt_profiling.collect.session import BLANK, is_blank, joined
-from ifrt_profiling.feed import Event, counts_as_loss, feed_of
+from ifrt_profiling.collect.checks import check_client
+from ifrt_profiling.collect.coverage import Coverage, watch
+from ifrt_profiling.collect.session import BLANK, Session
 from ifrt_profiling.store.store import Store
 from ifrt_profiling.text import foreign_ops_text
-from ifrt_py import Client, ExecutionRecord, UnavailableError
+from ifrt_py import Client, Error, ExecutionRecord, UnavailableError, extend
 
 MAX_RECORDS = 1_000_000
 
@@ -21,39 +21,66 @@ MAX_RECORDS = 1_000_000
 def trace(client: Client | None = None) -> Iterator[Trace]:
     """Gathers the device ops of each execution launched in the block, from any thread.
 
+    With no `client`, it covers every client of the process, also one that the block makes.
     On exit it waits for that work, and the `Trace` can then be read. XLA allows one profiler at a
     time: beside another trace or a `jax.profiler` session this raises `FailedPreconditionError`.
     If the profiler turns out not to have started, the end of the block raises `UnavailableError`.
     """
-    found = Trace(store := Store())
+    check_client(client)
+    session, store = Session(), Store()
     records: list[Any] = []
-    others: list[Event] = []
+    others: list[extend.Event] = []
+    refusals: list[Error] = []
 
-    def keep(batch: Sequence[Event]) -> None:
+    def keep(batch: Sequence[extend.Event]) -> None:
         kept = records if isinstance(batch[0], ExecutionRecord) else others
         room = MAX_RECORDS - len(kept)
         kept.extend(batch[:room])
-        store.dropped += sum(map(counts_as_loss, batch[room:]))
+        store.dropped += sum(map(extend.counts_as_loss, batch[room:]))
 
-    client = checked_client(client)
-    tracer = client.start_trace()
+    def cover(each: extend.ClientState) -> None:
+        try:
+            session.cover(each)
+        except Error as error:  # it must not stop the making of a client
+            if client is not None or each.refusal is None:
+                refusals.append(error)
+
+    coverage = Coverage(client)
     try:
-        with feed_of(client, keep) as subscription:
+        with contextlib.ExitStack() as running:
+            running.callback(session.stop)
+            running.callback(coverage.close)
+            running.callback(watch(client, cover))
+            if refusals:
+                raise refusals[0]
+            stream = running.enter_context(extend.subscribe(keep, client))
             try:
-                yield found
+                yield Trace(store)
             except Exception:
-                subscription.flush()  # the trace of what went wrong is the one that is wanted
+                stream.flush()  # the trace of what went wrong is the one that is wanted
                 raise
-            subscription.flush()
-        store.dropped += subscription.dropped
+            stream.flush()
+        store.dropped += stream.dropped
     finally:
-        store.add_live(joined(records, ops := tracer.stop()), others, Coverage().writer()).finish()
-        len(ops)  # a tracer may count only as it reads
-        store.dropped += tracer.dropped
-        store.foreign_ops = getattr(tracer, "foreign_ops", 0)
-        if found.foreign_ops:
-            logging.getLogger("ifrt_profiling").warning(foreign_ops_text(found.foreign_ops))
-    blank = {entry.record.execution_id for entry in found.entries() if is_blank(entry, tracer)}
-    if blank and not ops and not found.foreign_ops:
+        entries = session.take(records)
+        store.dropped += sum(tracer.dropped for tracer in session.tracers)
+        store.foreign_ops = sum(tracer.foreign_ops for tracer in session.tracers)
+        store.add_live(entries, others, coverage.writer()).finish()
+    if refusals:
+        raise refusals[0]
+    _warn_of_plain_jax(store.foreign_ops, has_traced=bool(session.tracers))
+    blank = {entry.record.execution_id for entry in entries if session.is_blank(entry)}
+    if blank and not store.foreign_ops and not any(entry.ops for entry in entries):
         raise UnavailableError(BLANK)
     store.dropped += len(blank)
+
+
+def _warn_of_plain_jax(foreign_ops: int, *, has_traced: bool) -> None:
+    log = logging.getLogger("ifrt_profiling")
+    if foreign_ops:
+        log.warning(foreign_ops_text(foreign_ops))
+    elif not has_traced and "jax" in sys.modules:
+        log.warning(
+            "the process has no client, so nothing was traced; "
+            "for plain JAX, call ifrt_xla.instrument() first, or use ifrt.jit"
+        )

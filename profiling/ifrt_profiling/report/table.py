@@ -20,7 +20,7 @@ MAX_NAMED_COLUMNS = 256
 _RECORD_FIELDS = (
     *("key", "executable", "id", "execution_id", "launch_id", "process_index", "start_ns"),
     *("dispatch_ns", "queue_ns", "run_ns", "total_ns", "batch_size", "estimated", "error"),
-    *("request_id",),
+    *("outcome", "request_id", "held_ns", "input_shapes"),
 )
 _REQUEST_FIELDS = (
     *("key", "start_ns", "latency_ns", "outcome", "error"),

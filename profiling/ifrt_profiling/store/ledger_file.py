@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ifrt_profiling.feed import Compile, Event, RequestEnd
+from ifrt_py.extend import Compile, Event, RequestEnd
 from ifrt_profiling.store import ledger_lines, rotation, schema
 from ifrt_profiling.store.gaps import Gaps
 from ifrt_py import Error, FailedPreconditionError, InvalidArgumentError

@@ -57,7 +57,7 @@ def _event(line: str) -> schema.Stored:
         raise ValueError("a line has no version")
     event.ifrt_ledger = None
     # This costs more than the decoding, and has nothing to do for a short line of plain values.
-    if len(line) > _SHORT_LINE or '"float"' in line or "\\u" in line:
+    if len(line) > _SHORT_LINE or '"float"' in line or '"error"' in line or "\\u" in line:
         schema.restore(event)
     return event
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from ifrt_profiling.feed import Event, RequestEnd
 from ifrt_py import ExecutionRecord
+from ifrt_py.extend import TOKENS_COUNTER, Event, RequestEnd
 
-TOKENS, PROMPT_TOKENS = "engine.tokens", "engine.prompt_tokens"
 STEPS = "engine.steps"  # how many executions a record stands for
 
 LONGEST_NS, SHORT_NS = 10**10, 10**6
@@ -104,7 +103,7 @@ class StepMerger:
 
 def _is_step(record: ExecutionRecord) -> bool:
     is_plain = not (record.error or record.first_run or record.device_times)
-    return is_plain and TOKENS in record.counters and record.request_id is not None
+    return is_plain and TOKENS_COUNTER in record.counters and record.request_id is not None
 
 
 def _pause(held: ExecutionRecord, record: ExecutionRecord) -> int:

@@ -14,13 +14,18 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast
 import msgspec
 from msgspec import Meta
 
-from ifrt_profiling import feed
-from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError
+from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError, extend
 
 VERSION = 3
 
 MALFORMED = (ValueError, RecursionError)
 """What `decode` raises for text that does not fit the schema."""
+
+# Before version 3 a record had no outcome, and only the class of its error tells it.
+_OLD_OUTCOMES: dict[str, extend.Outcome] = {
+    "DeadlineExceededError": "deadline",
+    "CancelledError": "cancelled",
+}
 
 Int64: TypeAlias = Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -74,6 +79,9 @@ class Record(_Event):
     request_id: Count | None = None
     devices: tuple[str, ...] = ()
     error: str | None = None
+    outcome: extend.Outcome = "ok"
+    input_shapes: tuple[tuple[Int64, ...], ...] = ()
+    held_ns: Count = 0
     counters: dict[str, int | float | _NonFinite] = {}
     device_times: tuple[tuple[str, Count, Count, Count], ...] = ()
     writer: Count = 0
@@ -87,7 +95,7 @@ class End(_Event, tag_field="event", tag="request"):
     custom_options: _Options
     start_ns: Count
     latency_ns: Count
-    outcome: feed.Outcome = "ok"
+    outcome: extend.Outcome = "ok"
     error: str | None = None
     executable: str = ""
     executions: Count = 0
@@ -102,7 +110,7 @@ class Compile(_Event, tag_field="event", tag="compile"):
     """A step in making an executable, or a wait for another request's."""
 
     request_id: Count | None
-    kind: feed.CompileKind
+    kind: extend.CompileKind
     executable: str
     start_ns: Count
     duration_ns: Count
@@ -165,11 +173,11 @@ _compile_values = operator.attrgetter(*_fields(Compile))
 device_time_values = operator.attrgetter("device", "start_ns", "run_ns", "collective_ns")
 
 
-def stored(event: feed.Event, writer: int) -> Stored:
+def stored(event: extend.Event, writer: int) -> Stored:
     """The stored form of one of the runtime's events."""
     if isinstance(event, ExecutionRecord):
         return stored_record(event, writer)
-    if isinstance(event, feed.RequestEnd):
+    if isinstance(event, extend.RequestEnd):
         end = End(*_end_values(event))
         end.writer = writer
         return end
@@ -195,9 +203,9 @@ def execution_record(record: Record) -> ExecutionRecord:
 def encode(value: object) -> bytes:
     """The JSON of events that are `spelled_out`, or of anything that holds them."""
     try:
-        return msgspec.json.encode(value, enc_hook=_python_number)
+        return msgspec.json.encode(value)
     except UnicodeEncodeError:  # an error's text may have a lone surrogate, which msgspec refuses
-        plain = msgspec.to_builtins(value, enc_hook=_python_number)
+        plain = msgspec.to_builtins(value)
         return json.dumps(plain, separators=(",", ":")).encode()
 
 
@@ -230,7 +238,7 @@ def spelled_out(event: _Decoded) -> _Decoded:
 
 
 def restore(event: Stored) -> None:
-    """Undoes `spelled_out`, in an event that was just decoded.
+    """Undoes `spelled_out`, in an event that was just decoded, and fills in what old files lack.
 
     It also checks what the schema cannot: that the options are not too large, and are all text.
     """
@@ -239,6 +247,8 @@ def restore(event: Stored) -> None:
         CustomOptions(event.custom_options)
     if isinstance(event, Record) and event.counters:
         event.counters = _restored(event.counters)
+    if isinstance(event, Record) and event.error is not None and event.outcome == "ok":
+        event.outcome = _OLD_OUTCOMES.get(event.error.partition(":")[0], "failed")
 
 
 @functools.cache
@@ -255,8 +265,3 @@ def _spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _restored(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: float(v.float) if type(v) is _NonFinite else v for name, v in values.items()}
-
-
-def _python_number(value: Any) -> int | float:
-    """A backend may report a NumPy number."""
-    return float(value) if not hasattr(value, "__index__") else int(value)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from ifrt_profiling.feed import Event
 from ifrt_profiling.store import schema
 from ifrt_profiling.store.columns import NONE, Codes, Column, Options, Table, firsts, numbers
-from ifrt_profiling.store.merged_steps import STEPS, TOKENS
+from ifrt_profiling.store.merged_steps import STEPS
 from ifrt_profiling.text import plain_key
 from ifrt_py import PROFILING_KEY, DeviceTime, ExecutionRecord, Op
+from ifrt_py.extend import TOKENS_COUNTER, Event
 
 _CODED = ("executable", "error", "devices", "outcome", "input_shapes")
 _FLAGS = ("estimated", "first_run", "is_scope", "is_revision")
@@ -252,7 +252,7 @@ class Store:
             counters, earlier = self.detail(row).counters, merged.get(records.request_id[row], [])
             if STEPS in counters:
                 merged[records.request_id[row]] = [*earlier[-7:], row]  # it may have many streams
-            elif TOKENS in counters:
+            elif TOKENS_COUNTER in counters:
                 middle, writer = end[row] - run[row] // 2, records.writer[row]
                 if around := [
                     m for m in earlier if middle < end[m] and records.writer[m] != writer
