@@ -1,20 +1,19 @@
 """The part of `ifrt record` that runs inside the program, once that has imported JAX or us."""
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
-import weakref
+import threading
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
 from ifrt_cli import last_calls
-from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
-from ifrt_profiling.store.ledger_file import LedgerFile
-from ifrt_py import Client, extend
+from ifrt_py import extend
 from ifrt_py.system import threads
 from ifrt_py.system.once import once
 
@@ -41,9 +40,8 @@ _started: list[object] = []
 
 
 def start(run: Run) -> None:
-    """Gives each client a ledger, and has the default one take all that JAX executes."""
-    if not _started:
-        _started.append(extend.watch_clients(_Recording(run)))
+    """Gives the process a ledger, and has the default client take all that JAX executes."""
+    _recording(run)
     if "jax" in sys.modules:
         _instrument()
 
@@ -54,37 +52,47 @@ def _instrument() -> None:
 
 
 class _Recording:
-    """The ledgers of this process. It is called with each new client."""
+    """Opens a ledger in each process, forked ones too, at its first client or request.
+
+    Until then the process has no file and no thread of ours.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._writers = weakref.WeakKeyDictionary[LedgerWriter, int]()  # and the process of each
+        self._writers: dict[int, LedgerWriter | None] = {}  # by process; None if it failed
+        self._locks: dict[int, threading.RLock] = {}  # a forked child may inherit one that is held
         threads.stop_listing()
         last_calls.before_ending(self._end)
-        last_calls.before_becoming_another_program(lambda: self._each(LedgerWriter.prepare_to_end))
+        last_calls.before_becoming_another_program(lambda: self._save(LedgerWriter.prepare_to_end))
+        extend.watch_clients(self._open)
+        extend.watch_blocks(self._open)
 
-    def __call__(self, runtime: extend.ClientState) -> None:
-        client = Client.__new__(Client)
-        client.runtime = runtime
-        path, process = Path(self._run.ledger), os.getpid()
+    def _open(self, _: object) -> None:
+        if (process := os.getpid()) not in self._writers:
+            with self._locks.setdefault(process, threading.RLock()):
+                if process not in self._writers:
+                    self._writers[process] = self._writer_for(process)
+
+    def _writer_for(self, process: int) -> LedgerWriter | None:
+        path = Path(self._run.ledger)
         numbers = itertools.chain([process], (f"{process}-{n}" for n in itertools.count(2)))
         spares = (path.with_stem(f"{path.stem}.{number}") for number in numbers)
+        last_calls.before_answering_its_parent(lambda: self._save(LedgerWriter.catch_up))
         try:
-            file = LedgerFile(
-                path if self._run.is_first else next(spares), Coverage().writer, spare_paths=spares
-            )
-            self._writers[LedgerWriter(client, file)] = process
+            return LedgerWriter(None, path if self._run.is_first else next(spares), spare_paths=spares)
         except Exception as error:  # the program must run all the same
             self._run.say(f"not recording process {process}: {error}")
-        last_calls.before_answering_its_parent(lambda: self._each(LedgerWriter.catch_up))
+            return None
 
     def _end(self) -> None:
-        self._each(LedgerWriter.prepare_to_end)
+        self._save(LedgerWriter.prepare_to_end)
         self._run.say_how_to_report()
 
-    def _each(self, write: Callable[[LedgerWriter], object]) -> None:
+    def _save(self, write: Callable[[LedgerWriter], object]) -> None:
         """On another thread and for a limited time, as this one may hold any lock."""
-        own = [writer for writer, process in list(self._writers.items()) if process == os.getpid()]
-        if own:
+        if (writer := self._writers.get(os.getpid())) is not None:
             with contextlib.suppress(RuntimeError):
-                threads.OwnThread(lambda: list(map(write, own)), "ifrt-save").join(PATIENCE_SECONDS)
+                threads.OwnThread(lambda: write(writer), "ifrt-save").join(PATIENCE_SECONDS)
+
+
+_recording = functools.cache(_Recording)  # `start` is called after each of several imports

@@ -12,8 +12,10 @@ import venv
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import ifrt_profiling
+from ifrt_cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -80,7 +82,7 @@ def test_a_signal_ends_it_as_usual_and_loses_nothing(record, number):
     assert (process.returncode, reported(errors)) == (-number, [50])
 
 
-def test_each_worker_and_each_client_has_a_ledger(record):
+def test_each_process_has_one_ledger_for_all_its_clients(record):
     code = """
         import multiprocessing, ifrt_py as ifrt, work
 
@@ -96,7 +98,46 @@ def test_each_worker_and_each_client_has_a_ledger(record):
     """
     process = record(code, "--", sys.executable, "app.py")
     _, errors = process.communicate(timeout=120)
-    assert (process.returncode, reported(errors), errors.count("ifrt:")) == (0, [1, 2, 3, 4], 1)
+    assert (process.returncode, reported(errors), errors.count("ifrt:")) == (0, [2, 3, 5], 1)
+
+
+def test_requests_that_use_no_client_are_recorded_also_after_a_fork(record, tmp_path):
+    code = """
+        import os, sys, ifrt_py as ifrt
+        print(os.listdir(".").count("ledger.jsonl"), flush=True)
+        with ifrt.request("parent", tenant="acme"):
+            pass
+        if os.fork() == 0:
+            with ifrt.request("child", tenant="globex"):
+                pass
+            sys.exit()
+        os.wait(), print("jax" in sys.modules)
+    """
+    output, errors = record(code, sys.executable, "app.py").communicate(timeout=120)
+    assert (output.split(), reported(errors), errors.count("\n")) == (["0", "False"], [0, 0], 1)
+    loaded = ifrt_profiling.load(*tmp_path.glob("ledger*"))
+    assert [each.custom_options["tenant"] for each in loaded.requests()] == ["acme", "globex"]
+    assert not loaded.gaps
+
+
+def test_explain_with_no_key_says_why_an_unmarked_call_compiled(record, tmp_path):
+    code = """
+        import jax, numpy as np, time
+
+        @jax.jit
+        def embed(tokens):
+            if len(tokens) == 9:
+                time.sleep(first)  # so that it is the slower of the two
+            return tokens + 1
+
+        began = time.monotonic()
+        embed(np.arange(8, dtype=np.int32)).block_until_ready()
+        first = time.monotonic() - began
+        embed(np.arange(9, dtype=np.int32)).block_until_ready()
+    """
+    record(code, sys.executable, "app.py").communicate(timeout=120)
+    said = CliRunner().invoke(main, ["explain", str(tmp_path / "ledger.jsonl")]).stdout
+    assert "embed was compiled because tokens was int32[9], not int32[8]" in said
 
 
 def test_a_console_script_serves_until_sigterm(record):

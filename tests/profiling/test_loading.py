@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 from pathlib import Path
 
 import attrs
@@ -13,7 +14,8 @@ from ifrt_profiling import report
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSION_1, VERSION_2, VERSION_3 = ([f"ledger-v{n}.jsonl", f"trace-v{n}.json"] for n in (1, 2, 3))
-FILES = VERSION_1 + VERSION_2 + VERSION_3
+WITH_WRITERS = ["ledger-v3-writers.jsonl", "trace-v3-writers.json"]
+FILES = VERSION_1 + VERSION_2 + VERSION_3 + WITH_WRITERS
 
 
 @pytest.mark.parametrize("name", VERSION_1)
@@ -60,6 +62,33 @@ def test_version_3_adds_what_the_files_lack(names):
     assert loaded.gaps == ifrt_profiling.Gaps(
         removed_records=40, removed_requests=20, unwritten=3, unclosed=1
     )
+
+
+@pytest.mark.parametrize("names", [WITH_WRITERS[:1], WITH_WRITERS[1:], WITH_WRITERS], ids=str)
+def test_version_3_says_who_wrote_it_and_more_of_each_record(names):
+    loaded = ifrt_profiling.load(*(FIXTURES / name for name in names))
+    assert [(each.host, each.pid, each.devices) for each in loaded.writers] == [
+        ("web-1", 41, {"gpu:0": "GPU-7f"}),
+        ("web-1", 42, {"gpu:1": "GPU-7f"}),
+    ]
+    assert loaded.writers[0].versions == {"python": "3.11.9", "ifrt-py": "0.1.0", "jax": "0.10.2"}
+    (record,), why = loaded.records("queued"), loaded.explain("queued")
+    assert (record.input_shapes, record.held_ns, why.held_ns) == (((8, 128), ()), 60, 60)
+    assert why.parts == {"running": 200, "waiting": 90, "host": 30, "compile": 0}
+    assert [(each.key, each.ns) for each in why.ran_beside] == [("neighbour", 50)]
+    assert math.isnan(why.request.custom_options["limit"])
+    stopped = loaded.request("stopped")
+    assert (stopped.outcome, stopped.error) == ("cancelled", "Stopped: no file \udcff")
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [("DeadlineExceededError", "deadline"), ("CancelledError", "cancelled"), ("KeyError", "failed")],
+)
+def test_an_old_record_gets_its_outcome_from_its_errors_class(error, outcome, tmp_path):
+    text = (FIXTURES / VERSION_1[0]).read_text().replace("ExecutionError", error)
+    (tmp_path / "old").write_text(text)
+    assert [each.outcome for each in ifrt_profiling.load(tmp_path / "old").requests()] == ["ok", outcome]
 
 
 def test_a_request_in_a_ledger_and_a_trace_counts_once_with_its_ops():

@@ -9,7 +9,7 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
 from ifrt_profiling import Sampler
-from ifrt_profiling.collect import session
+from ifrt_profiling.collect import sampling, session
 from ifrt_py import serving
 
 
@@ -110,7 +110,7 @@ def test_a_sample_that_outgrows_its_memory_is_skipped_and_counted(client, model,
     stop = session.Session.stop
     with Sampler(client) as sampler:
         monkeypatch.setattr(session.Session, "stop", lambda s: (stop(s), stopped.set()))
-        monkeypatch.setattr(session, "MAX_GROWTH", 2**20)
+        monkeypatch.setattr(sampling, "MAX_GROWTH", 2**20)
         gate.hold("outgrows", profile=True)
         while not stopped.is_set():  # ops of others, which the profiler cannot leave out
             elsewhere = ifrt.ExecuteOptions(execution_stream_id=1)

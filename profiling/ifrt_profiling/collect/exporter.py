@@ -28,6 +28,7 @@ class Exporter(abc.ABC):
     def _start(self, client: Client | None, on_launch: extend.LaunchHook | None = None) -> None:
         self._waiting = collections.deque[tuple[float, Sequence[extend.Event]]]()  # with arrivals
         self._meter, self._looked, self._exports = Meter(), time.monotonic(), 0
+        self._in_flight_at_close: Sequence[extend.Event] = ()
         self._has_started, self._is_ending, self._has_ended = (threading.Event() for _ in range(3))
         self._stream = extend.subscribe(self._take, client, on_launch)
         self._stream.when_idle(_PERIOD_SECONDS, self._look)
@@ -60,6 +61,7 @@ class Exporter(abc.ABC):
 
     def close(self) -> None:
         """Exports what has ended, and stops."""
+        self._in_flight_at_close = self._stream.in_progress()
         self._stream.close()
         exports = -1
         while self._is_ending.is_set() and exports < self._exports:  # or it is stuck
@@ -86,7 +88,7 @@ class Exporter(abc.ABC):
         """Sees what is in flight. All that has ended by then is queued ahead of the release."""
         self._looked = now = time.monotonic()
         if self._waiting and self._waiting[0][0] <= now - settle_seconds:
-            in_flight = self._stream.catch_up()
+            in_flight = self._stream.in_progress()
             self._stream.call_in_turn(lambda: self._release(now - settle_seconds, in_flight))
 
     def _export_all(self, timeout: float | None) -> None:
@@ -102,7 +104,7 @@ class Exporter(abc.ABC):
     def _end(self) -> None:
         self._is_ending.set()
         try:
-            self._release(math.inf, self._stream.in_progress_at_close)
+            self._release(math.inf, self._in_flight_at_close)
         finally:
             atexit.unregister(self._before_exit)
             self._has_ended.set()
