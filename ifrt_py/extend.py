@@ -39,7 +39,7 @@ from ifrt_py.runtime.ids import next_id
 from ifrt_py.runtime.jitted_function import JittedFunction
 from ifrt_py.runtime.lifetime import is_exiting, watch_clients
 from ifrt_py.runtime.own_request import ensure_request
-from ifrt_py.runtime.request import REQUEST
+from ifrt_py.runtime.request import REQUEST, watch_blocks
 from ifrt_py.system import protobuf
 from ifrt_py.system.once import once
 
@@ -108,6 +108,7 @@ __all__ = [
     "recorded_shapes",
     "source_paths",
     "subscribe",
+    "watch_blocks",
     "watch_clients",
 ]
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol
@@ -23,7 +23,7 @@ LEDGER, FIRST = "IFRT_RECORD", "IFRT_RECORD_FIRST"
 PATIENCE_SECONDS = 2.0
 
 
-class Run(Protocol):
+class Run(Hashable, Protocol):
     """What startup/_ifrt_record.py knows of the process."""
 
     ledger: str
@@ -36,14 +36,16 @@ class Run(Protocol):
     def say_how_to_report(self) -> None: ...
 
 
-_started: list[object] = []
-
-
 def start(run: Run) -> None:
     """Gives the process a ledger, and has the default client take all that JAX executes."""
-    _recording(run)
+    _record(run)
     if "jax" in sys.modules:
         _instrument()
+
+
+@functools.cache  # `start` is called after each of several imports
+def _record(run: Run) -> "_Recording":
+    return _Recording(run)
 
 
 @once
@@ -79,7 +81,9 @@ class _Recording:
         spares = (path.with_stem(f"{path.stem}.{number}") for number in numbers)
         last_calls.before_answering_its_parent(lambda: self._save(LedgerWriter.catch_up))
         try:
-            return LedgerWriter(None, path if self._run.is_first else next(spares), spare_paths=spares)
+            return LedgerWriter(
+                None, path if self._run.is_first else next(spares), spare_paths=spares
+            )
         except Exception as error:  # the program must run all the same
             self._run.say(f"not recording process {process}: {error}")
             return None
@@ -93,6 +97,3 @@ class _Recording:
         if (writer := self._writers.get(os.getpid())) is not None:
             with contextlib.suppress(RuntimeError):
                 threads.OwnThread(lambda: write(writer), "ifrt-save").join(PATIENCE_SECONDS)
-
-
-_recording = functools.cache(_Recording)  # `start` is called after each of several imports

@@ -195,6 +195,11 @@ class XlaBackend(backend.Backend):
             'run: pip install "nvidia-cuda-cupti>=13.2", or use ifrt_profiling.trace'
         )
 
+    @property
+    def trace_scope(self) -> type[XlaTracer]:
+        """XLA has one profiler for the process, and it sees the launches of every client."""
+        return XlaTracer
+
     def start_trace(self) -> backend.Tracer:
         return XlaTracer()
 

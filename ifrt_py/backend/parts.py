@@ -1,7 +1,7 @@
 """The optional parts of a backend. Each has defaults, so override only what the device has."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from ifrt_py.backend.executable import BaseExecutable
 from ifrt_py.backend.packing import Packing
@@ -43,6 +43,11 @@ class Profiler:
     def start_trace(self) -> Tracer:
         """Starts to gather ops. By default, those that `run` reports through `Launch.op`."""
         return ReportedOps(self.default_tracers)
+
+    @property
+    def trace_scope(self) -> Hashable:
+        """Equal for the backends of a process that one tracer covers together."""
+        return self
 
     def obstacle_to_sampling(self) -> str | None:
         """Why a trace must not be stopped while other threads launch, if it must not."""

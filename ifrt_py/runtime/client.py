@@ -14,7 +14,6 @@ import attrs
 from ifrt_py.backend import Backend, Tracer, registry
 from ifrt_py.backend.base import calling_backend
 from ifrt_py.backend.registry.options import settings_of
-from ifrt_py.core import memory
 from ifrt_py.core.array import Array
 from ifrt_py.core.compile_options import CompileOptions, Setting
 from ifrt_py.core.custom_options import CustomOptions
@@ -88,7 +87,7 @@ class Client:
     @property
     def local_devices(self) -> tuple[Device, ...]:
         """The devices of this process."""
-        return tuple(d for d in self._devices if d.process_index == self._backend.process_index)
+        return self.runtime.local_devices
 
     @_while_open
     def put(self, value: Any, where: Any = None, *, copy: bool = True) -> Any:
@@ -101,10 +100,9 @@ class Client:
         where = self.local_devices[0] if where is None else where
         return transfer.put(self._backend, value, where, copy=copy)
 
-    @_while_open
     def memory_stats(self) -> dict[Device, dict[str, int]]:
         """Each local device's `bytes_in_use`, `peak_bytes_in_use` and `bytes_limit`, if known."""
-        return {d: memory.figures(d, self._backend.memory_stats) for d in self.local_devices}
+        return self.runtime.memory_stats()
 
     @_while_open
     def assemble(

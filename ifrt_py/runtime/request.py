@@ -68,6 +68,7 @@ class Ending(NamedTuple):
 
 
 ENDINGS = Outbox[Ending]()
+_block_watchers: list[Callable[["Request"], object]] = []
 
 
 class Request:
@@ -162,6 +163,9 @@ class Request:
                 "context with contextvars.copy_context().run"
             )
         self._ended_by = _BLOCK
+        if _block_watchers:
+            for watcher in _block_watchers:
+                watcher(self)
         if self._whole is not None:
             self._whole, self.request_id = None, across_processes(self.id)
         if (outer := REQUEST.get()) is not None:
@@ -278,6 +282,14 @@ class Request:
 
     def __repr__(self) -> str:
         return f"Request(id={self.id}, custom_options={self.custom_options})"
+
+
+def watch_blocks(watcher: Callable[[Request], object]) -> None:
+    """From now on, calls `watcher` with each request that is entered as a `with` block.
+
+    With `watch_clients`, this lets a plug-in put off subscribing until there is something to see.
+    """
+    _block_watchers.append(watcher)
 
 
 def request(key: Any, **options: Any) -> Request:

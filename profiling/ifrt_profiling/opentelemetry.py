@@ -101,7 +101,7 @@ class SpanExporter(Exporter):
         check_client(client)
         if not isinstance(error_messages, bool):
             raise InvalidArgumentError(f"error_messages should be a bool, got {error_messages!r}")
-        self._backend, self._error_messages = client and client.name, error_messages
+        self._backend, self._error_messages = client.name if client else None, error_messages
         self._attributes = option_names("attributes", attributes)
         self._tracer = trace.get_tracer("ifrt_py", __version__, tracer_provider=tracer_provider)
         self._launches = collections.OrderedDict[int, _Launch]()  # by the ids of their records
@@ -188,8 +188,12 @@ class SpanExporter(Exporter):
             request.parent = trace.set_span_in_context(inner, Context())
         return request.span
 
-    def _execution_span(self, record: ExecutionRecord, request: _Request, backend: str | None, device_ns: int) -> trace.Span:
-        request.is_scope |= extend.PROMPT_TOKENS_COUNTER in record.counters  # a stream has many executions too
+    def _execution_span(
+        self, record: ExecutionRecord, request: _Request, backend: str | None, device_ns: int
+    ) -> trace.Span:
+        request.is_scope |= (
+            extend.PROMPT_TOKENS_COUNTER in record.counters
+        )  # a stream has many executions too
         if request.is_scope and request.parent is None:
             self._request_span(request)
         slowest = straggler(record)
@@ -227,9 +231,7 @@ class SpanExporter(Exporter):
             self._tracer.start_span("run", inside, start_time=running).end(end)
         return span
 
-    def _attributes_of(
-        self, options: CustomOptions, more: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _attributes_of(self, options: CustomOptions, more: Mapping[str, Any]) -> dict[str, Any]:
         found = {
             "ifrt.profiling_key": options.get(PROFILING_KEY),
             **more,

@@ -172,7 +172,13 @@ def ticket(device, x, timeout):
 
 
 def execute_for(device, x, timeout):
-    device.exe.execute_for([ifrt.Request()], [x]).wait(timeout)
+    request = ifrt.Request()
+    try:
+        result = device.exe.execute_for([request], [x])
+    except ifrt.InvalidArgumentError as error:  # a scheduler could still try it in another batch
+        device.exe.record_failure(request, error)
+        raise
+    result.wait(timeout)
 
 
 def jitted(device, x, timeout):
@@ -205,7 +211,9 @@ def test_every_view_has_the_outcome_that_the_caller_saw(device, views, kind, doe
     seen = None
     try:
         with ifrt.custom_options({"tenant": "a", "does": does}):
-            kind(device, X[:1] if does == "get a bad argument" else X, 0 if does == "wait" else None)
+            kind(
+                device, X[:1] if does == "get a bad argument" else X, 0 if does == "wait" else None
+            )
     except ifrt.Error as error:
         seen = error
     device.opened["a"].set()
@@ -236,7 +244,9 @@ def test_every_view_splits_an_overlap_alike(device, views):
     assert bills.total() == pytest.approx(busy, abs=5)
 
 
-def test_a_run_that_is_exported_while_a_longer_one_goes_on_pays_its_half(device, views, monkeypatch):
+def test_a_run_that_is_exported_while_a_longer_one_goes_on_pays_its_half(
+    device, views, monkeypatch
+):
     exported = threading.Semaphore(0)
     for exporter in views.metrics, views.tracing:
         monkeypatch.setattr(
@@ -255,9 +265,9 @@ def test_a_run_that_is_exported_while_a_longer_one_goes_on_pays_its_half(device,
 
 def test_start_up_is_billed_but_is_in_no_count_or_percentile(client, views):
     model = toy_model.WEIGHTS, toy_model.prefill, toy_model.step, toy_model.STATE
-    with serving.Engine(client, *model, sizes={"slots": 1, "context": 8, "chunk": [8]}) as engine:
-        with ifrt.request("served"):
-            list(engine.generate([1], 1))
+    sizes = {"slots": 1, "context": 8, "chunk": [8]}
+    with serving.Engine(client, *model, sizes=sizes) as engine, ifrt.request("served"):
+        list(engine.generate([1], 1))
     views.flush()
     served, (group,) = views.ledger.request("served"), views.report()
     assert views.ledger.request("engine start").latency_ns > served.latency_ns

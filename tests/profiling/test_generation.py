@@ -11,10 +11,10 @@ import ifrt_py as ifrt
 import toy_model as toy
 from gates import PATIENCE, keyed
 from ifrt_profiling import report
-from ifrt_py.extend import RequestEnd
 from ifrt_profiling.opentelemetry import SpanExporter
 from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_py import serving
+from ifrt_py.extend import RequestEnd
 
 MS = 10**6
 

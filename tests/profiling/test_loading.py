@@ -83,12 +83,19 @@ def test_version_3_says_who_wrote_it_and_more_of_each_record(names):
 
 @pytest.mark.parametrize(
     ("error", "outcome"),
-    [("DeadlineExceededError", "deadline"), ("CancelledError", "cancelled"), ("KeyError", "failed")],
+    [
+        ("DeadlineExceededError", "deadline"),
+        ("CancelledError", "cancelled"),
+        ("KeyError", "failed"),
+    ],
 )
 def test_an_old_record_gets_its_outcome_from_its_errors_class(error, outcome, tmp_path):
     text = (FIXTURES / VERSION_1[0]).read_text().replace("ExecutionError", error)
     (tmp_path / "old").write_text(text)
-    assert [each.outcome for each in ifrt_profiling.load(tmp_path / "old").requests()] == ["ok", outcome]
+    assert [each.outcome for each in ifrt_profiling.load(tmp_path / "old").requests()] == [
+        "ok",
+        outcome,
+    ]
 
 
 def test_a_request_in_a_ledger_and_a_trace_counts_once_with_its_ops():

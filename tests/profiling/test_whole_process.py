@@ -21,7 +21,7 @@ def test_it_makes_no_client_imports_no_jax_and_sees_a_later_client(python):
         from ifrt_profiling.prometheus import PrometheusExporter
         from ifrt_py import extend
 
-        text = '<ir_version: 8, opset_import: ["" : 17]> f (float[n] x) => (float[n] y) {y = Neg(x)}'
+        text = '<ir_version: 8, opset_import: ["": 17]> f (float[n] x) => (float[n] y) {y = Neg(x)}'
         with (
             ifrt_profiling.Ledger(path="l") as ledger, ifrt_profiling.trace() as trace,
             ifrt_profiling.Sampler(rate=1) as sampler, SpanExporter(), PrometheusExporter(),
@@ -50,17 +50,25 @@ def run_on_each(*clients):
 
 
 def test_a_trace_has_the_ops_of_clients_that_share_a_profiler_and_of_others(client):
-    with ifrt_profiling.trace() as trace, ifrt.get_client() as second:
-        with ifrt.get_client("reference") as third:
-            run_on_each(client, second, third)
+    with (
+        ifrt_profiling.trace() as trace,
+        ifrt.get_client() as second,
+        ifrt.get_client("reference") as third,
+    ):
+        run_on_each(client, second, third)
     assert [bool(trace.ops(key)) for key in range(3)] == [True] * 3
     assert trace.dropped == 0
 
 
 def test_a_sampler_has_the_ops_of_any_client_and_tells_the_ledgers_that_watch_it(client):
-    with Ledger() as before, Sampler(rate=1) as sampler, Ledger(client) as after:
-        with ifrt.get_client("reference") as other, Ledger(other) as elsewhere:
-            run_on_each(client, other)
+    with (
+        Ledger() as before,
+        Sampler(rate=1) as sampler,
+        Ledger(client) as after,
+        ifrt.get_client("reference") as other,
+        Ledger(other) as elsewhere,
+    ):
+        run_on_each(client, other)
     assert all(sampler.ops(key) for key in range(2))
     for ledger, count in (before, 2), (after, 1), (elsewhere, 1):
         details = ledger._books().store.details
@@ -72,9 +80,12 @@ def test_a_later_client_that_cannot_be_traced_works_and_the_trace_says_why(own_r
         raise ifrt.UnimplementedError("this device has no profiler")
 
     name = own_backends.toy(start_trace=refuse)
-    with pytest.raises(ifrt.UnimplementedError, match="no profiler"):
-        with ifrt_profiling.trace() as trace, ifrt.get_client(name) as client:
-            client.compile(ifrt.Program.from_jax(abs, X)).execute([X], keyed("k")).wait()
+    with (
+        pytest.raises(ifrt.UnimplementedError, match="no profiler"),
+        ifrt_profiling.trace() as trace,
+        ifrt.get_client(name) as client,
+    ):
+        client.compile(ifrt.Program.from_jax(abs, X)).execute([X], keyed("k")).wait()
     assert trace.request("k").outcome == "ok"
 
 

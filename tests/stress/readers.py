@@ -64,11 +64,15 @@ def _profile(path, *names):
 
 
 def ledger(path):
-    return _profile(path, "ledger-v1.jsonl", "ledger-v2.jsonl", "ledger-v3.jsonl", "ledger-v3-writers.jsonl")
+    return _profile(
+        path, "ledger-v1.jsonl", "ledger-v2.jsonl", "ledger-v3.jsonl", "ledger-v3-writers.jsonl"
+    )
 
 
 def trace(path):
-    return _profile(path, "trace-v1.json", "trace-v2.json", "trace-v3.json", "trace-v3-writers.json")
+    return _profile(
+        path, "trace-v1.json", "trace-v2.json", "trace-v3.json", "trace-v3-writers.json"
+    )
 
 
 def option_file(path):

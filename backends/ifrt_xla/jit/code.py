@@ -60,7 +60,7 @@ class JittedCode:
             start = functools.partial(self._start, launch)
             return jax_internals.execute_through(self._executor, start, args)
 
-        return self._launcher.call(run)
+        return self._launcher.call(run, args)
 
     def fast_launch(self, handlers: Sequence[Any]) -> Callable[[tuple[Any, ...]], Any]:
         """Takes placed inputs and gives the outputs, or None if it has done nothing."""

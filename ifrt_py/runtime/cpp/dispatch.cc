@@ -254,7 +254,7 @@ struct FastPath {
       if (outputs.is_valid() || !cause.matches(PyExc_Exception)) throw;
       outputs = CallMethod(launcher, IFRT_NAME("fail"), object, cause.value());
     }
-    CallMethod(launcher, IFRT_NAME("track"), object, outputs);
+    CallMethod(launcher, IFRT_NAME("track"), object, outputs, admitted);
     return outputs;
   }
 

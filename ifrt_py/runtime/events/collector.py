@@ -70,6 +70,7 @@ class Collector:
         dropped = inbox.launched.take_dropped() + inbox.unlaunched.take_dropped()
         executions, unfinished = [*self.unfinished, *inbox.launched.take()], []
         timing.finish_timed(executions)
+        inbox.producers.forget_finished()
         for execution in executions:
             try:
                 if execution.is_finished:

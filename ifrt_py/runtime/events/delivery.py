@@ -21,7 +21,8 @@ from ifrt_py.system.threads import OwnThread
 
 HookCall: TypeAlias = tuple[contextvars.Context, int, CustomOptions, Request]
 """A context to call the hook in, and its first three arguments."""
-_Batch: TypeAlias = tuple[Sequence[Any], Sequence[HookCall]]
+_Batch: TypeAlias = tuple[Sequence[Any], Sequence[HookCall], Callable[[Sequence[Any]], object]]
+"""Events, the calls of the hook that come before them, and what takes them."""
 
 MAX_BACKLOG = 262_144
 CLOSE_SECONDS = 5.0
@@ -36,6 +37,7 @@ class Delivery:
         first_id: Executions with a lower id were there first, and are not delivered. A call reads
             the hooks before it takes its id, so each one that the hook hears of is delivered.
         started_ns: Nor are the ends of requests from before this moment.
+        member: What `EventStream.meet` shows to other streams.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Delivery:
         self.client, self.takes_events = client, takes_events
         self.errors = self.dropped = self._offered = self._delivered = 0
         self.is_closed = False
+        self.member: object = None
         self.on_close: Callable[[], object] = lambda: None
         self._on_idle: Callable[[], object] = lambda: None
         self._idle_seconds: float | None = None
@@ -106,7 +109,7 @@ class Delivery:
         has_all = self.wait_while_it_advances()
         with self._lock:
             self.is_closed = True
-            self.count_dropped(sum(sum(map(counts_as_loss, each)) for each, _ in self._batches))
+            self.count_dropped(sum(sum(map(counts_as_loss, each)) for each, *_ in self._batches))
             self._batches.clear()
             self._changed.notify_all()
         if has_all and not self._thread.is_current():
@@ -119,10 +122,18 @@ class Delivery:
         with self._lock:
             room = max(MAX_BACKLOG - (self._offered - self._delivered), 0)
             if taken := tuple(events[:room]):
-                self._batches.append((taken, hook_calls[:room]))
+                self._batches.append((taken, hook_calls[:room], self._observer))
                 self._offered += len(taken)
                 self._changed.notify_all()
         self.count_dropped(sum(map(counts_as_loss, events[room:])))
+
+    def offer_call(self, call: Callable[[], object]) -> None:
+        """Queues a call for its thread, as if it were one event."""
+        with self._lock:
+            if not self.is_closed:
+                self._batches.append(([None], (), lambda _: call()))
+                self._offered += 1
+                self._changed.notify_all()
 
     def count_dropped(self, count: int) -> None:
         with self._lock:
@@ -152,13 +163,13 @@ class Delivery:
                 self._changed.wait(self._idle_seconds)
             if self.is_closed:
                 return False
-            records, hook_calls = self._batches.popleft() if self._batches else ((), ())
+            records, hook_calls, take = self._batches.popleft() if self._batches else ((), (), len)
         if not records:
             self._call(self._on_idle)
             return True
         for context, *facts in hook_calls if self.hook else ():
             self._call(context.copy().run, self.hook, *facts, None)
-        self._call(self._observer, records)
+        self._call(take, records)
         with self._lock:
             self._delivered += len(records)
             self._changed.notify_all()

@@ -91,6 +91,13 @@ class Recorder:
             elif client is not None and delivery.covers([client]):
                 delivery.wait_while_it_advances()
 
+    def meet(self, delivery: Delivery, member: object) -> list[object]:
+        """See `EventStream.meet`."""
+        with self._lock:
+            delivery.member, own = member, delivery.client
+            others = [each for each in self._deliveries if own is None or each.covers([own])]
+            return [each.member for each in others if each is not delivery and each.member]
+
     def after_fork(self) -> None:
         """The child has none of the threads, and the subscriptions stay the parent's."""
         self._missed_by_parent |= any(delivery.client is None for delivery in self._deliveries)

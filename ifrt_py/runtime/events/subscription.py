@@ -41,6 +41,9 @@ class Subscription:
             raise FailedPreconditionError(FORKED)
         if not self._delivery.is_closed:
             RECORDER.flush(self._delivery.client)
+        self._wait(timeout)
+
+    def _wait(self, timeout: float | None) -> None:
         if not self._delivery.wait(timeout):
             raise DeadlineExceededError(f"{self!r} did not take its records within {timeout} s")
 
@@ -68,11 +71,30 @@ class EventStream(Subscription):
 
     def catch_up(self) -> Sequence[Event]:
         """Delivers what has ended, with no wait for a device, and gives the rest as it stands."""
-        if self.is_closed:
-            return ()
-        in_progress = RECORDER.in_progress(self._delivery.client)
-        self._delivery.wait(None)
+        in_progress = self.in_progress()
+        self.wait()
         return in_progress
+
+    def in_progress(self) -> Sequence[Event]:
+        """The same, but it only queues what has ended, and does not wait for the observer."""
+        return () if self.is_closed else RECORDER.in_progress(self._delivery.client)
+
+    def call_in_turn(self, call: Callable[[], object]) -> None:
+        """Has the observer's thread make `call` after the events that are queued now."""
+        self._delivery.offer_call(call)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits at most `timeout` for the observer to take the events and calls that are queued."""
+        if not self.is_closed:
+            self._wait(timeout)
+
+    def count_error(self, error: BaseException) -> None:
+        """Adds to `errors`, for an observer that has caught one and goes on."""
+        self._delivery.count_error(error)
+
+    def meet(self, member: object) -> list[object]:
+        """Shows `member` to later streams of the same work, and gives those of the open ones."""
+        return RECORDER.meet(self._delivery, member)
 
     def settle(self) -> None:
         """Delivers what has ended. Outcomes that could still change become final."""

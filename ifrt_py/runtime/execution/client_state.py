@@ -11,7 +11,8 @@ from typing import Any, Protocol, TypeVar
 from ifrt_py.backend import Backend, Tracer
 from ifrt_py.backend.registry.settings import Settings
 from ifrt_py.backend.tracer import with_defaults
-from ifrt_py.core import native
+from ifrt_py.core import memory, native
+from ifrt_py.core.device import Device
 from ifrt_py.core.errors import FailedPreconditionError
 from ifrt_py.runtime.execution.in_flight import InFlight
 from ifrt_py.runtime.execution.inbox import Inbox
@@ -85,6 +86,16 @@ class ClientState:
     def check_open(self, subject: str) -> None:
         if self.refusal is not None:
             raise FailedPreconditionError(f"{subject}: {self.refusal}")
+
+    @property
+    def local_devices(self) -> tuple[Device, ...]:
+        own = self.backend.process_index
+        return tuple(device for device in self.backend.devices if device.process_index == own)
+
+    def memory_stats(self) -> dict[Device, dict[str, int]]:
+        """See `Client.memory_stats`."""
+        devices, read = self.local_devices, self.backend.memory_stats
+        return self.call("memory_stats", lambda: {d: memory.figures(d, read) for d in devices})
 
     def start_trace(self) -> Tracer:
         """Starts the backend's tracer."""

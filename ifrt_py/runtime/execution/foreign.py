@@ -1,6 +1,6 @@
 """Records the calls of another library's code, whose arguments and errors stay its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from ifrt_py.backend import Launch
@@ -41,13 +41,14 @@ class ForeignLauncher(Launcher):
         info.first_id = 0 if has_run else None
         super().__init__(client, info, devices, input_shapes)
 
-    def call(self, run: Callable[[Launch], _Result]) -> _Result:
+    def call(self, run: Callable[[Launch], _Result], inputs: Iterable[object] = ()) -> _Result:
         """Gives what `run` returns, or raises what it raises.
 
         The execution ends when `run` returns, unless `run` calls `finish_later` or sets a
         `completion`. With a completion it returns a list of the output arrays.
+        Given its `inputs`, an estimate leaves out the wait for them.
         """
-        arguments = run, DEFAULT_OPTIONS, AMBIENT.get(), None
+        arguments = (run, inputs), DEFAULT_OPTIONS, AMBIENT.get(), None
         return self.client.call(self.info.name, self.launch, *arguments)[0]  # type: ignore[no-any-return]
 
     def fast_call(self, run: Callable[[Any, Launch], Any]) -> Callable[[tuple[Any, ...]], Any]:
@@ -58,10 +59,13 @@ class ForeignLauncher(Launcher):
         return fast_path.of_foreign(self, run)
 
     def _run(self, admitted: Any, execution: Execution) -> Any:
-        result = admitted(execution)
+        result = admitted[0](execution)
         if execution.completion is None and not execution.finishes_itself:
             execution.finish()
         return result
+
+    def _inputs(self, admitted: Any) -> Iterable[object]:
+        return admitted[1]  # type: ignore[no-any-return]
 
     def fail(self, execution: Execution, cause: Exception) -> NoReturn:
         execution.finish(cause)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.record import ExecutionRecord
+from ifrt_py.runtime.execution.producers import Producers
 from ifrt_py.runtime.outbox import Outbox
 from ifrt_py.runtime.request import Request, Step
 
@@ -29,9 +30,10 @@ class Inbox:
         launched: The `Execution`s that have been launched.
         records: The records of what finished inside its call, which the fast path makes itself.
         plain_records: What makes those, from cpp/records.cc; or None.
+        producers: Which of the executions in flight makes which arrays.
     """
 
-    __slots__ = ("hooks", "launched", "plain_records", "records", "unlaunched")
+    __slots__ = ("hooks", "launched", "plain_records", "producers", "records", "unlaunched")
 
     def __init__(self) -> None:
         self.hooks: Hooks = ()
@@ -39,3 +41,4 @@ class Inbox:
         self.unlaunched = Outbox[Unlaunched]()
         self.records = Outbox[ExecutionRecord]()
         self.plain_records: Any = None
+        self.producers = Producers()

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -60,7 +60,7 @@ class Launcher(abc.ABC):
                 outputs = self._run(admitted, execution)
             except Exception as cause:
                 outputs = self.fail(execution, cause)
-            self.track(execution, outputs)
+            self.track(execution, outputs, self._inputs(admitted))
         except BaseException as cause:
             self.abandon(execution, cause)
             raise
@@ -71,6 +71,10 @@ class Launcher(abc.ABC):
     def _admit(self, args: Any, execution: Execution) -> tuple[Any, Sequence[Array]]:
         """Checks a call, and gives what `_run` takes and the arrays that the call donates."""
         return args, ()
+
+    def _inputs(self, admitted: Any) -> Iterable[object]:
+        """The input arrays among what `_admit` gave."""
+        return admitted  # type: ignore[no-any-return]
 
     @abc.abstractmethod
     def _run(self, admitted: Any, execution: Execution) -> Any:
@@ -93,20 +97,25 @@ class Launcher(abc.ABC):
                 except Exception as error:
                     on_error(error)
 
-    def track(self, execution: Execution, outputs: Sequence[Array]) -> None:
+    def track(
+        self, execution: Execution, outputs: Sequence[Array], inputs: Iterable[object] = ()
+    ) -> None:
         """Lets `close` and the recorder know of a launch. It is repeated after Ctrl-C."""
         execution.dispatched_ns = execution.dispatched_ns or time.monotonic_ns()
-        is_running = execution.launch()
+        is_running, inbox = execution.launch(), execution.inbox
         ahead = self.client.in_flight.add(self.lanes, execution) if is_running else None
         if execution.observed and self._has_one_stream:
             ahead = self.client.in_flight.swap_latest(execution)
         # The probe of an execution with effects may bring only counters.
         untimed = execution.probe is None or execution.kept is not None
         if execution.observed and untimed and timing.is_asynchronous(execution):
-            timing.estimate(execution, outputs, ahead, has_one_stream=self._has_one_stream)
+            before = inbox.producers.of(inputs, execution.lane) if inbox and is_running else []
+            before += filter(None, [ahead])
+            timing.estimate(execution, outputs, before, has_one_stream=self._has_one_stream)
         elif is_running and execution.kept is not None:
             execution.watch()  # or what it keeps could be freed with its result
-        inbox = execution.inbox
+        if inbox is not None and is_running and not self._has_one_stream:
+            inbox.producers.add(execution, outputs)
         if inbox is not None and inbox.launched.has_room(len(execution.batch or (execution,))):
             execution.inbox = None  # Ctrl-C cannot come between this and the next line
             inbox.launched.items.append(execution)

@@ -70,28 +70,32 @@ def is_asynchronous(execution: Execution) -> bool:
 
 
 def estimate(
-    execution: Execution, outputs: Sequence[Array], ahead: Execution | None, *, has_one_stream: bool
+    execution: Execution,
+    outputs: Sequence[Array],
+    before: Sequence[Execution],
+    *,
+    has_one_stream: bool,
 ) -> None:
-    """Takes it to start when it is dispatched, or when the execution `ahead` of it finishes.
+    """Takes it to start when it is dispatched, or when the last of `before` finishes.
 
-    Its end is when a waiting thread wakes. Unless all work is in one stream, waits for other
-    threads' work count as run time.
+    Those are the execution ahead of it on its stream, and the ones that make its inputs. Its end is
+    when a waiting thread wakes.
     """
     if (has_ended := execution.poll(outputs)) and not has_one_stream:
         execution.started_ns = execution.called_ns  # it ran inside the call
         return
-    execution.started_ns = execution.dispatched_ns
-    if ahead is not None and ahead.is_finished:
-        _start_after(ahead, execution)
-    elif ahead is not None:
-        execution.started_ns = _NOT_YET  # its own end may be seen before the other's
-        ahead.watch().when_open(lambda: _start_after(ahead, execution))
+    _start_after(before, execution)
     if not has_ended:
         execution.watch()
 
 
-def _start_after(ahead: Execution, execution: Execution) -> None:
-    execution.started_ns = max(execution.dispatched_ns or 0, ahead.finished_ns or 0)
+def _start_after(before: Sequence[Execution], execution: Execution) -> None:
+    if (running := next((each for each in before if not each.is_finished), None)) is not None:
+        execution.started_ns = _NOT_YET  # its own end may be seen before the other's
+        running.watch().when_open(lambda: _start_after(before, execution))
+    else:
+        ends = [each.finished_ns or 0 for each in before]
+        execution.started_ns = max([execution.dispatched_ns or 0, *ends])
 
 
 def _reported(execution: Execution) -> Timing:

@@ -9,12 +9,12 @@ import numpy as np
 from ifrt_profiling.analysis import billing
 from ifrt_profiling.analysis.generation import Generation, Generations
 from ifrt_profiling.analysis.hosts import joined_across_hosts
-from ifrt_py.extend import OUTCOMES, STARTUP_KEY
 from ifrt_profiling.store.columns import NONE, Column, ranges, totals
 from ifrt_profiling.store.gaps import gaps_of
 from ifrt_profiling.store.schema import Compile
 from ifrt_profiling.store.store import Store
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
+from ifrt_py.extend import OUTCOMES, STARTUP_KEY
 
 STATES = (*OUTCOMES, "unfinished")
 OK, UNFINISHED = STATES.index("ok"), STATES.index("unfinished")

@@ -5,8 +5,8 @@ import numpy as np
 
 from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.store.merged_steps import STEPS
-from ifrt_py.extend import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
 from ifrt_profiling.store.store import Store
+from ifrt_py.extend import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
 
 _COUNTERS = ((STEPS, 1), (PROMPT_TOKENS_COUNTER, NONE), (TOKENS_COUNTER, 0))  # with their defaults
 

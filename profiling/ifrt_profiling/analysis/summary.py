@@ -6,10 +6,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ifrt_py.extend import STARTUP_KEY
 from ifrt_profiling.store.columns import NONE, Column, firsts, totals
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_py import ExecutionRecord, InvalidArgumentError, OptionValue
+from ifrt_py.extend import STARTUP_KEY
 
 MEASURES = ("device_ns", "run_ns", "queue_ns", "dispatch_ns", "total_ns")
 _RANKS = (50, 95, 99)

@@ -2,16 +2,19 @@
 
 import contextlib
 import os
+import re
 import secrets
 import sys
 import threading
 from collections.abc import Callable
 
+import msgspec
+
 from ifrt_profiling.store.schema import Writer
 from ifrt_py import Client, __version__, extend
 from ifrt_py.backend import device_label
 
-_LIBRARIES = ("jax", "jaxlib", "onnxruntime", "torch")
+_VERSION = re.compile(r"\d+\.\d\S*")
 
 
 def watch(
@@ -28,23 +31,26 @@ class Coverage:
     """Follows one client, or all clients of the process, until `close`."""
 
     def __init__(self, client: Client | None) -> None:
-        self._number = secrets.randbits(48) or 1  # 0 stands for an unknown writer
-        self._devices: dict[str, str] = {}
+        number = secrets.randbits(48) or 1  # 0 stands for an unknown writer
+        versions = {"python": sys.version.split()[0], "ifrt-py": __version__}
+        self._writer = Writer(number, os.uname().nodename, os.getpid(), versions)
         self._lock = threading.Lock()
         self.close = watch(client, self._note)
 
     def writer(self) -> Writer:
-        """The description as it stands. It imports no library, and names those that are loaded."""
-        versions = {"python": sys.version.split()[0], "ifrt-py": __version__}
-        for name in _LIBRARIES:
-            if isinstance(version := getattr(sys.modules.get(name), "__version__", None), str):
-                versions[name] = version
-        return Writer(self._number, os.uname().nodename, os.getpid(), versions, self._devices)
+        """The description as it stands."""
+        return self._writer
 
     def _note(self, client: extend.ClientState) -> None:
         """Within a process a label names one device, so the first client to use it says which."""
-        backend = client.backend
+        backend, devices, versions = client.backend, {}, {}
         with contextlib.suppress(Exception):  # a backend's fault must not stop its client
-            found = {device_label(d): str(backend.device_identity(d)) for d in backend.local_devices}
-            with self._lock:
-                self._devices = found | self._devices
+            devices = {
+                device_label(d): str(backend.device_identity(d)) for d in client.local_devices
+            }
+            versions = {k: v for k, v in backend.target().items() if _VERSION.fullmatch(v)}
+        with self._lock:
+            known = self._writer
+            self._writer = msgspec.structs.replace(
+                known, versions=known.versions | versions, devices=devices | known.devices
+            )

@@ -71,7 +71,9 @@ class Sampler:
         self._seed = random.Random().getrandbits(64)  # not from the user's global sequence
         self._samples: dict[int, list[Entry]] = {}
         self._op_count = 0
-        self._events: dict[int, list[extend.Event]] = {}  # of those, and of the latest that may be sampled
+        self._events: dict[
+            int, list[extend.Event]
+        ] = {}  # of those, and of the latest that may be sampled
         self._refusals: dict[Sampled, str] = {}
         self._changed = threading.Condition()
         self._sampling: Sampling | None = None
@@ -154,7 +156,9 @@ class Sampler:
     ) -> None:
         if not options.get(PROFILE, self._rate) or launch is None:
             return
-        sample = Sampled(identity(options.get(PROFILING_KEY)), request.request_id if request else record_id)
+        sample = Sampled(
+            identity(options.get(PROFILING_KEY)), request.request_id if request else record_id
+        )
         if not self._is_chosen(sample.request, options):
             return
         client = extend.client_of(launch)
@@ -197,7 +201,9 @@ class Sampler:
         with self._changed:
             for event in events:
                 may_be_sampled = (
-                    type(event) is extend.Compile or self._unread or event.request_id in self._samples
+                    type(event) is extend.Compile
+                    or self._unread
+                    or event.request_id in self._samples
                 )
                 if may_be_sampled and event.request_id is not None:
                     self._events.setdefault(event.request_id, []).append(event)

@@ -45,7 +45,9 @@ class Sampling:
         self._began, self._resident = time.monotonic(), _resident_bytes()
 
     def watch(self, on_limit: Callable[["Sampling"], None]) -> None:
-        threading.Thread(target=self._watch, args=[on_limit], name="ifrt-sample", daemon=True).start()
+        threading.Thread(
+            target=self._watch, args=[on_limit], name="ifrt-sample", daemon=True
+        ).start()
 
     def age(self) -> float:
         return time.monotonic() - self._began

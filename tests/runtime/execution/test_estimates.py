@@ -1,13 +1,15 @@
-"""Times on a device that has one stream and no timer, as a GPU without the driver's events."""
+"""Times that no timer measured. `device` has one stream, as a GPU without the driver's events."""
 
 import threading
 import time
 
+import jax
 import numpy as np
 import pytest
 
 import ifrt_py as ifrt
-from gates import PATIENCE, keyed
+import ifrt_xla
+from gates import MATRIX, PATIENCE, Gate, keyed
 from ifrt_profiling import Ledger
 from ifrt_py import backend
 from ifrt_py.core.device import SimpleDevice
@@ -75,3 +77,25 @@ def test_a_call_starts_after_that_of_another_thread(device):
         second.wait()
     assert ledger.records("second")[0].queue_ns >= held
     assert ledger.explain("second").waited_behind[0].key == "first"
+
+
+@pytest.mark.parametrize("donated", [(), (0,)], ids=["kept", "donated"])
+@pytest.mark.parametrize("needs_it", [True, False], ids=["its input", "unrelated"])
+def test_a_wait_for_another_threads_result_is_not_billed(client, donated, needs_it):
+    """Code that JAX has compiled before the switch has no probes, so its times are estimates."""
+    gate, x = Gate(client), client.put(MATRIX)
+    light = jax.jit(lambda v: v + 1, donate_argnums=donated)
+    light(client.put(MATRIX)).block_until_ready()
+    with ifrt_xla.instrument(client), Ledger(client) as ledger:
+        (made,) = gate.hold("heavy", stream=1).outputs
+        with ifrt.request("light"):
+            y, began = light(made if needs_it else x), time.monotonic_ns()
+            if not needs_it:
+                y.block_until_ready()
+            client.compile(ifrt.Program.from_jax(abs, X))  # any work that takes a while
+            held = time.monotonic_ns() - began
+            gate.open("heavy")
+            y.block_until_ready()
+    (record,) = ledger.records("light")
+    assert (record.estimated, record.queue_ns >= held) == (True, needs_it)
+    assert ledger.request("heavy").device_ns >= held * (1 if needs_it else 0.5)
