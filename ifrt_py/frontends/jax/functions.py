@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from ifrt_py.core.program import Program
 from ifrt_py.frontends import jax_internals
 from ifrt_py.frontends.jax import nested_jit, tracing
 from ifrt_py.frontends.jax.mutation import Mutations
+from ifrt_py.system import user_warnings
 
 _RANDOM_PRIMITIVES = (
     "random_seed",
@@ -122,11 +122,9 @@ def _warn_if_integers_widened_floats(name: str, leaves: Sequence[Any], program: 
     wide = {str(leaf.dtype) for leaf in leaves if is_wide(leaf) and not leaf.weak_type}
     asked = jax.config.read("jax_enable_x64") or not wide or wide - {"int64", "uint64"}
     if not asked and any(spec.dtype == np.float64 for spec in program.outputs):
-        warnings.warn(
+        user_warnings.warn(
             f"{name} has a 64-bit integer example, so it was traced as under jax.enable_x64 and "
-            "returns float64; for the numbers of plain jax.jit, make the example int32",
-            RuntimeWarning,
-            stacklevel=5,
+            "returns float64; for the numbers of plain jax.jit, make the example int32"
         )
 
 

@@ -1,6 +1,5 @@
 """Finds state that a function updates in its arguments, which a program would drop."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 from jax.extend import core
 
 from ifrt_py.core.errors import CompileError
+from ifrt_py.system import user_warnings
 
 
 class Mutations:
@@ -58,7 +58,7 @@ class Mutations:
             )
             if _promises_updates(owner):
                 raise CompileError(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
+            user_warnings.warn(message)
             return
 
 

@@ -14,6 +14,7 @@ from ifrt_py.frontends.onnx.graph import CRASH_WHEN_EMPTY
 from ifrt_py.frontends.torch import state, tensors
 from ifrt_py.frontends.torch.call import Call
 from ifrt_py.frontends.torch.sizes import Point, Sizes
+from ifrt_py.system import user_warnings
 
 _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 _REWRITE = "write that part of the module with other ops"
@@ -63,11 +64,9 @@ def _agree(name: str, pair: "_Pair", shapes: Sequence[Sequence[int]], small: Poi
     except _ModuleFailedError:
         return False
     if problem and not is_empty:
-        warnings.warn(
+        user_warnings.warn(
             f"{name}: the program will refuse calls with {_text(small)}, because there {problem}; "
-            "look for a branch on that size in the module",
-            RuntimeWarning,
-            stacklevel=8,
+            "look for a branch on that size in the module"
         )
     return not problem
 

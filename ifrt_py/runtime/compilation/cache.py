@@ -8,7 +8,6 @@ import hashlib
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from ifrt_py.core.errors import (
     ResourceExhaustedError,
 )
 from ifrt_py.runtime.archive import Archive
-from ifrt_py.system import permissions
+from ifrt_py.system import permissions, user_warnings
 from ifrt_py.system.files import PARTIAL_SUFFIX, explained
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.ifrt")
@@ -47,7 +46,7 @@ def keep(cache: CompileCache, key: str, sources: str, to_archive: Callable[[], A
         cause = error.__cause__ or error  # without the entry's name, so that repeats are shown once
         reason = getattr(cause, "strerror", None) or cause
         message = f"nothing was added to the compile cache in {cache.folder}: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=8)
+        user_warnings.warn(message)
 
 
 def remembered(cache: CompileCache, key: str, answer: Callable[[], Any]) -> Any:

@@ -1,7 +1,6 @@
 """Has a backend compile or load a program."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from ifrt_py.core.events import CompileKind
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.compilation import cache, saving
 from ifrt_py.runtime.compilation.compilation import Compilation
+from ifrt_py.system import user_warnings
 from ifrt_py.system.files import FilePath
 
 
@@ -64,7 +64,7 @@ class Compiler:
                 f"{path} does not fit here: {problem}; compile and save it on this machine"
             )
         if problem is not None and saved.backend is not None:
-            warnings.warn(f"compiling {path} again: {problem}", RuntimeWarning, stacklevel=6)
+            user_warnings.warn(f"compiling {path} again: {problem}")
         return _through_cache(wanted)
 
     def _resolved(self, program: Program, options: CompileOptions | None) -> Compilation:
