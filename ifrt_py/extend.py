@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Sequence
 
 from ifrt_py.backend import Launch
-from ifrt_py.core import native
+from ifrt_py.core import checks, native
 from ifrt_py.core.ambient import AMBIENT
 from ifrt_py.core.arguments import from_scalar
 from ifrt_py.core.errors import Code, code_of, error_from_code
@@ -26,6 +26,7 @@ from ifrt_py.core.events import (
 )
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text, outcome_of
 from ifrt_py.core.record import Shapes, recorded_shapes
+from ifrt_py.core.tables import printable, table_text
 from ifrt_py.runtime import lifetime
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.compiles import explaining_compiles, note_compile
@@ -40,7 +41,7 @@ from ifrt_py.runtime.jitted_function import JittedFunction
 from ifrt_py.runtime.lifetime import is_exiting, watch_clients
 from ifrt_py.runtime.own_request import ensure_request
 from ifrt_py.runtime.request import REQUEST, watch_blocks
-from ifrt_py.system import protobuf
+from ifrt_py.system import files, protobuf
 from ifrt_py.system.once import once
 
 # Modules of the front ends. Each is imported when it is first asked for, as some import jax.
@@ -85,6 +86,7 @@ __all__ = [
     "Outcome",
     "RequestEnd",
     "Shapes",
+    "checks",
     "client_of",
     "code_of",
     "counts_as_loss",
@@ -92,6 +94,7 @@ __all__ = [
     "error_from_code",
     "error_text",
     "explaining_compiles",
+    "files",
     "from_scalar",
     "is_exiting",
     "native",
@@ -103,11 +106,13 @@ __all__ = [
     "onnx_weights",
     "open_clients",
     "outcome_of",
+    "printable",
     "protobuf",
     "recompiles",
     "recorded_shapes",
     "source_paths",
     "subscribe",
+    "table_text",
     "watch_blocks",
     "watch_clients",
 ]

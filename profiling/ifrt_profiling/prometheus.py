@@ -12,8 +12,7 @@ from ifrt_profiling.extras import MissingExtraError
 from ifrt_profiling.text import option_text
 from ifrt_py import Client, ExecutionRecord, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.backend import device_label
-from ifrt_py.core import checks
-from ifrt_py.extend import OUTCOMES, STARTUP_KEY, RequestEnd, open_clients
+from ifrt_py.extend import OUTCOMES, STARTUP_KEY, RequestEnd, checks, open_clients
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram

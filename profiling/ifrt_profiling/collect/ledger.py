@@ -17,9 +17,7 @@ from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import identity, plain_key
 from ifrt_py import Client, ExecutionRecord, OptionValue
-from ifrt_py.core import checks
-from ifrt_py.extend import Compile, Event, RequestEnd, counts_as_loss, subscribe
-from ifrt_py.system.files import FilePath
+from ifrt_py.extend import Compile, Event, RequestEnd, checks, counts_as_loss, files, subscribe
 
 
 class Ledger(Requests):
@@ -38,7 +36,7 @@ class Ledger(Requests):
         client: Client | None = None,
         capacity: int = 100_000,
         *,
-        path: FilePath | None = None,
+        path: files.FilePath | None = None,
         max_bytes: int = MAX_BYTES,
         backups: int = BACKUPS,
     ) -> None:

@@ -8,8 +8,7 @@ from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
 from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_py import Client, Error
-from ifrt_py.extend import Event, subscribe
-from ifrt_py.system.files import FilePath
+from ifrt_py.extend import Event, files, subscribe
 
 # A step waits for later ones for at most the sum of these two.
 STEP_SECONDS, IDLE_SECONDS = 0.4, 0.2
@@ -25,7 +24,7 @@ class LedgerWriter:
     def __init__(
         self,
         client: Client | None,
-        path: FilePath,
+        path: files.FilePath,
         max_bytes: int = MAX_BYTES,
         backups: int = BACKUPS,
         spare_paths: Iterable[Path] | None = None,

@@ -17,9 +17,7 @@ from pathlib import Path
 from ifrt_profiling.store import ledger_lines, rotation, schema
 from ifrt_profiling.store.gaps import Gaps
 from ifrt_py import Error, FailedPreconditionError, InvalidArgumentError
-from ifrt_py.extend import Compile, Event, RequestEnd
-from ifrt_py.system import files
-from ifrt_py.system.once import once
+from ifrt_py.extend import Compile, Event, RequestEnd, files, once
 
 MAX_BYTES, BACKUPS = 64 * 2**20, 9
 

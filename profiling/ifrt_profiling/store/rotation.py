@@ -13,7 +13,7 @@ from ifrt_profiling.store import ledger_lines, schema
 from ifrt_profiling.store.gaps import Gaps, gaps_of
 from ifrt_profiling.store.schema import FileMark
 from ifrt_profiling.text import counted
-from ifrt_py.system.files import OWNER_ONLY
+from ifrt_py.extend import files
 
 
 def rotate(target: Path, backups: int, note_removal: Callable[[Gaps, Gaps], None]) -> None:
@@ -32,7 +32,9 @@ def rotate(target: Path, backups: int, note_removal: Callable[[Gaps, Gaps], None
         names[-1].unlink()
         note_removal(*contents)
     for newer, older in reversed(list(itertools.pairwise(names))):
-        newer.chmod(newer.stat().st_mode & OWNER_ONLY)  # earlier releases let others read them
+        newer.chmod(
+            newer.stat().st_mode & files.OWNER_ONLY
+        )  # earlier releases let others read them
         newer.replace(older)
 
 
