@@ -11,7 +11,7 @@ from ifrt_onnxruntime.executable import SessionExecutable
 from ifrt_onnxruntime.session import OPTIMIZATION_LEVELS, Session, Settings
 from ifrt_onnxruntime.tracer import Tracer
 from ifrt_py import CompileError, CompileOptions, Error, Program, ResourceExhaustedError, backend
-from ifrt_py.extend import onnx_weights
+from ifrt_py.extend.onnx import onnx_weights
 
 MAX_THREADS = 1024
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ifrt_onnxruntime.c_api_table import FUNCTIONS, Status
 from ifrt_py import UnavailableError
-from ifrt_py.extend import once
+from ifrt_py.extend.helpers import once
 
 FATAL = 4  # as a level of logging. Errors reach the caller, so they need not be printed too.
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ifrt_py import Program
-from ifrt_py.extend import onnx_graph
+from ifrt_py.extend.onnx import onnx_graph
 
 _ALL = range(8)
 # For ONNX's own ops, the operands whose values decide the size of a result or the amount of work.

@@ -8,7 +8,7 @@ from ifrt_onnxruntime import values
 from ifrt_onnxruntime.c_api import api
 from ifrt_onnxruntime.session import Session
 from ifrt_py import Program
-from ifrt_py.extend import native
+from ifrt_py.extend.helpers import native
 
 
 def of(session: Session, program: Program) -> Any:

@@ -11,7 +11,7 @@ import attrs
 
 from ifrt_onnxruntime import providers
 from ifrt_onnxruntime.c_api import FATAL, api, call_with_out_param
-from ifrt_py.extend import onnx_weights
+from ifrt_py.extend.onnx import onnx_weights
 
 OPTIMIZATION_LEVELS = {"disabled": 0, "basic": 1, "extended": 2, "all": 99}
 

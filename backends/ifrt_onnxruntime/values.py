@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from ifrt_onnxruntime.c_api import api, call_with_out_param
 from ifrt_onnxruntime.session import Session, Settings
 from ifrt_py import ArraySpec, InvalidArgumentError, Program
-from ifrt_py.extend import from_scalar, onnx_schema, onnx_weights
+from ifrt_py.extend.helpers import from_scalar
+from ifrt_py.extend.onnx import onnx_schema, onnx_weights
 
 # `enum ONNXTensorElementDataType`, from 1. Its last few are not in the order of onnx.proto, so a
 # number of the one must become a dtype before it is compared with a number of the other.

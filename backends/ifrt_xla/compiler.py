@@ -12,9 +12,8 @@ import jax
 from jax.extend.mlir import ir
 
 from ifrt_py import CompileError, Program
-from ifrt_py.core import custom_calls
-from ifrt_py.extend import protobuf, source_paths
-from ifrt_py.system import reentry
+from ifrt_py.extend.helpers import custom_calls, protobuf, reentry
+from ifrt_py.extend.jax import source_paths
 from ifrt_xla import jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
 from ifrt_xla.schema import protos
 from ifrt_xla.tracing.tracer import MODULE_PREFIX

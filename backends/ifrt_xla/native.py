@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 
-from ifrt_py.core import native
-from ifrt_py.system.once import once
+from ifrt_py.extend.helpers import native, once
 
 PACKED_PREFIX = "ifrt_packed_"
 

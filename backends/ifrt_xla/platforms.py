@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ifrt_py import UnavailableError, backend
-from ifrt_py.core import checks
+from ifrt_py.extend.helpers import checks
 from ifrt_xla import jaxlib_api
 from ifrt_xla.backend import XlaBackend
 

@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir as jax_mlir
 
 from ifrt_py import extend
-from ifrt_py.system.once import once
+from ifrt_py.extend.helpers import once
 from ifrt_xla import mlir, probes
 
 _MARK = "ifrt.run_id"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ifrt_py.extend import once, protobuf
+from ifrt_py.extend.helpers import once, protobuf
 
 
 @once

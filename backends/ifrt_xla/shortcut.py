@@ -7,8 +7,7 @@ import numpy as np
 
 from ifrt_py import Program
 from ifrt_py.backend import Shortcut
-from ifrt_py.core import memory
-from ifrt_py.core.arguments import copy_failure
+from ifrt_py.extend.helpers import append_memory_stats, copy_failure
 from ifrt_xla import jaxlib_api, native, probes
 from ifrt_xla.placement import Placement
 
@@ -42,6 +41,4 @@ def _copy(placement: Placement, host: Any) -> Any:
     except Exception as cause:
         failure = copy_failure(jaxlib_api.error_class(cause), host, placement.sharding, cause)
         devices = placement.sharding.addressable_devices
-        raise memory.append_memory_stats(
-            failure, devices, lambda d: d.memory_stats() or {}
-        ) from cause
+        raise append_memory_stats(failure, devices, lambda d: d.memory_stats() or {}) from cause

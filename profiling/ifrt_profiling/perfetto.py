@@ -7,7 +7,7 @@ from ifrt_profiling.analysis import timeline
 from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.extras import MissingExtraError
 from ifrt_profiling.text import option_text
-from ifrt_py.extend import files
+from ifrt_py.extend.helpers import files
 
 try:
     from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent

@@ -12,7 +12,8 @@ from ifrt_profiling.extras import MissingExtraError
 from ifrt_profiling.text import option_text
 from ifrt_py import Client, ExecutionRecord, FailedPreconditionError, InvalidArgumentError
 from ifrt_py.backend import device_label
-from ifrt_py.extend import OUTCOMES, STARTUP_KEY, RequestEnd, checks, open_clients
+from ifrt_py.extend import OUTCOMES, STARTUP_KEY, RequestEnd, open_clients
+from ifrt_py.extend.helpers import checks
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram

@@ -10,7 +10,7 @@ import numpy as np
 
 from ifrt_py import extend
 from ifrt_py.backend import Launch
-from ifrt_py.core import custom_calls
+from ifrt_py.extend.helpers import custom_calls
 from ifrt_xla import callbacks, probes
 from ifrt_xla.code import XlaCode, text_of
 from ifrt_xla.jit import jax_internals

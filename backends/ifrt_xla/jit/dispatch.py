@@ -14,8 +14,8 @@ import jax
 
 from ifrt_py import Client, Error, default_client, extend
 from ifrt_py.backend import Backend
-from ifrt_py.extend import recompiles
-from ifrt_py.system.once import once
+from ifrt_py.extend.helpers import once
+from ifrt_py.extend.jax import recompiles
 from ifrt_xla.jit import jax_internals
 from ifrt_xla.jit.code import JittedCode, function_name
 from ifrt_xla.jit.compiling import Codes

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ifrt_py import UnavailableError
-from ifrt_py.system.once import once
+from ifrt_py.extend.helpers import once
 from ifrt_xla import jaxlib_api
 
 _NAMES = {

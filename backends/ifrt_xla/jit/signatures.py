@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ifrt_py.system.once import once
+from ifrt_py.extend.helpers import once
 from ifrt_xla import jaxlib_api, native
 from ifrt_xla.jit import jax_internals
 from ifrt_xla.jit.code import JittedCode

@@ -8,7 +8,7 @@ import jax
 from jax.extend.mlir import ir
 
 from ifrt_py import UnavailableError
-from ifrt_py.system.once import once
+from ifrt_py.extend.helpers import once
 from ifrt_xla import jaxlib_api, native, probes, run_id
 from ifrt_xla.timing.cuda import CudaTimer
 from ifrt_xla.timing.cuda_driver import Driver

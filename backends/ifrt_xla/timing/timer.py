@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 from ifrt_py import CustomOptions
 from ifrt_py.backend import Launch, Probe
-from ifrt_py.core.device import has_one_stream
+from ifrt_py.extend.helpers import has_one_stream
 from ifrt_xla import jaxlib_api, native
 
 _Result = TypeVar("_Result")

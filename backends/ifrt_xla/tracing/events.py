@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ifrt_py.system.once import once
+from ifrt_py.extend.helpers import once
 from ifrt_xla.tracing import driver_calls
 
 # The event that we put round each of our launches while any profiler runs.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import ifrt_py
-from ifrt_py.extend import source_paths
+from ifrt_py.extend.jax import source_paths
 
 _NNX_LAYERS, _NNX_JIT = "/flax/nnx/nn/", "/flax/nnx/transforms/compilation.py"
 

@@ -37,7 +37,7 @@ class Delivery:
         first_id: Executions with a lower id were there first, and are not delivered. A call reads
             the hooks before it takes its id, so each one that the hook hears of is delivered.
         started_ns: Nor are the ends of requests from before this moment.
-        member: What `EventStream.meet` shows to other streams.
+        member: What `EventStream.find_peers` shows to other streams.
     """
 
     def __init__(

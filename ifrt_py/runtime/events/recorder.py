@@ -91,8 +91,8 @@ class Recorder:
             elif client is not None and delivery.covers([client]):
                 delivery.wait_while_it_advances()
 
-    def meet(self, delivery: Delivery, member: object) -> list[object]:
-        """See `EventStream.meet`."""
+    def find_peers(self, delivery: Delivery, member: object) -> list[object]:
+        """See `EventStream.find_peers`."""
         with self._lock:
             delivery.member, own = member, delivery.client
             others = [each for each in self._deliveries if own is None or each.covers([own])]

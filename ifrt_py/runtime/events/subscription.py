@@ -92,9 +92,9 @@ class EventStream(Subscription):
         """Adds to `errors`, for an observer that has caught one and goes on."""
         self._delivery.count_error(error)
 
-    def meet(self, member: object) -> list[object]:
+    def find_peers(self, member: object) -> list[object]:
         """Shows `member` to later streams of the same work, and gives those of the open ones."""
-        return RECORDER.meet(self._delivery, member)
+        return RECORDER.find_peers(self._delivery, member)
 
     def settle(self) -> None:
         """Delivers what has ended. Outcomes that could still change become final."""

@@ -14,7 +14,7 @@ from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import OpTotal, RequestOps, slower_than_usual
 from ifrt_profiling.text import clock_text, counted, duration_text, identity
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
-from ifrt_py.extend import printable
+from ifrt_py.extend.helpers import printable
 
 _LISTED = 3
 _LONGEST_LABEL = 70

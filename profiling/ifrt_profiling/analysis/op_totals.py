@@ -8,7 +8,7 @@ import attrs
 
 from ifrt_profiling.text import duration_text
 from ifrt_py import InvalidArgumentError, Op
-from ifrt_py.extend import table_text
+from ifrt_py.extend.helpers import table_text
 
 # Steps that JAX puts in an op's name for control flow and einsum, and that no user named.
 _NOT_A_SCOPE = re.compile(r"while|body|cond|branch_\d+_fun|.*->.*")

@@ -16,7 +16,7 @@ from ifrt_profiling.store.schema import Writer
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import foreign_ops_text
 from ifrt_py import ExecutionRecord, FailedPreconditionError, NotFoundError, Op, OptionValue
-from ifrt_py.extend import files
+from ifrt_py.extend.helpers import files
 
 
 class Trace(Requests):

@@ -17,7 +17,8 @@ from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import identity, plain_key
 from ifrt_py import Client, ExecutionRecord, OptionValue
-from ifrt_py.extend import Compile, Event, RequestEnd, checks, counts_as_loss, files, subscribe
+from ifrt_py.extend import Compile, Event, RequestEnd, counts_as_loss, subscribe
+from ifrt_py.extend.helpers import checks, files
 
 
 class Ledger(Requests):

@@ -8,7 +8,8 @@ from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
 from ifrt_profiling.store.merged_steps import StepMerger
 from ifrt_py import Client, Error
-from ifrt_py.extend import Event, files, subscribe
+from ifrt_py.extend import Event, subscribe
+from ifrt_py.extend.helpers import files
 
 # A step waits for later ones for at most the sum of these two.
 STEP_SECONDS, IDLE_SECONDS = 0.4, 0.2

@@ -32,7 +32,7 @@ from ifrt_py import (
     extend,
 )
 from ifrt_py.backend import Launch
-from ifrt_py.extend import checks
+from ifrt_py.extend.helpers import checks
 
 PROFILE = "profile"
 MAX_OPS = 500_000

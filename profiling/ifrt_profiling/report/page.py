@@ -10,7 +10,7 @@ from importlib import resources
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.report.page_data import PageData
-from ifrt_py.extend import files
+from ifrt_py.extend.helpers import files
 
 MAX_REQUESTS = 50_000
 MAX_BYTES = 19_000_000

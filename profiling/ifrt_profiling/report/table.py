@@ -13,7 +13,7 @@ from ifrt_profiling.analysis.requests import Requests
 from ifrt_profiling.analysis.stragglers import straggler
 from ifrt_profiling.text import option_text
 from ifrt_py import PROFILING_KEY, ExecutionRecord, InvalidArgumentError
-from ifrt_py.extend import files
+from ifrt_py.extend.helpers import files
 
 MAX_NAMED_COLUMNS = 256
 

@@ -16,7 +16,7 @@ from ifrt_profiling.report import figures
 from ifrt_profiling.store.columns import Column
 from ifrt_profiling.text import duration_text
 from ifrt_py import PROFILING_KEY, OptionValue
-from ifrt_py.extend import printable, table_text
+from ifrt_py.extend.helpers import printable, table_text
 
 
 def overview_text(trace: Trace, by: str = "tenant", top: int = 10) -> str:

@@ -17,7 +17,8 @@ from pathlib import Path
 from ifrt_profiling.store import ledger_lines, rotation, schema
 from ifrt_profiling.store.gaps import Gaps
 from ifrt_py import Error, FailedPreconditionError, InvalidArgumentError
-from ifrt_py.extend import Compile, Event, RequestEnd, files, once
+from ifrt_py.extend import Compile, Event, RequestEnd
+from ifrt_py.extend.helpers import files, once
 
 MAX_BYTES, BACKUPS = 64 * 2**20, 9
 

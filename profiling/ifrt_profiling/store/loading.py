@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from ifrt_profiling.store import ledger_lines, schema, trace_file
 from ifrt_profiling.store.store import Store
 from ifrt_py import DataLossError, InvalidArgumentError
-from ifrt_py.extend import files
+from ifrt_py.extend.helpers import files
 
 MAX_BYTES = 4 * 2**30
 

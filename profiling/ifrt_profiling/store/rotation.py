@@ -13,7 +13,7 @@ from ifrt_profiling.store import ledger_lines, schema
 from ifrt_profiling.store.gaps import Gaps, gaps_of
 from ifrt_profiling.store.schema import FileMark
 from ifrt_profiling.text import counted
-from ifrt_py.extend import files
+from ifrt_py.extend.helpers import files
 
 
 def rotate(target: Path, backups: int, note_removal: Callable[[Gaps, Gaps], None]) -> None:

@@ -13,7 +13,7 @@ from ifrt_profiling.store import schema
 from ifrt_profiling.store.schema import Count
 from ifrt_profiling.store.store import Store
 from ifrt_py import Op
-from ifrt_py.extend import files
+from ifrt_py.extend.helpers import files
 
 _OP_FIELDS = ("name", "source", "device", "start_ns", "duration_ns", "self_ns", "location", "kind")
 _Op: TypeAlias = tuple[str, str, str, Count, Count, Count, str, str]

@@ -4,14 +4,10 @@ A profiler reads the event stream. An instrumenter records the calls of another 
 docs/extending.md shows both. A `ClientState` is a client's `runtime`, and has its `backend`.
 """
 
-import importlib
-import typing
 from collections.abc import Callable, Sequence
 
 from ifrt_py.backend import Launch
-from ifrt_py.core import checks, native
 from ifrt_py.core.ambient import AMBIENT
-from ifrt_py.core.arguments import from_scalar
 from ifrt_py.core.errors import Code, code_of, error_from_code
 from ifrt_py.core.events import (
     COMPILE_KINDS,
@@ -26,7 +22,6 @@ from ifrt_py.core.events import (
 )
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text, outcome_of
 from ifrt_py.core.record import Shapes, recorded_shapes
-from ifrt_py.core.tables import printable, table_text
 from ifrt_py.runtime import lifetime
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.compiles import explaining_compiles, note_compile
@@ -41,30 +36,6 @@ from ifrt_py.runtime.jitted_function import JittedFunction
 from ifrt_py.runtime.lifetime import is_exiting, watch_clients
 from ifrt_py.runtime.own_request import ensure_request
 from ifrt_py.runtime.request import REQUEST, watch_blocks
-from ifrt_py.system import files, protobuf
-from ifrt_py.system.once import once
-
-# Modules of the front ends. Each is imported when it is first asked for, as some import jax.
-_OF_FRONT_ENDS = {
-    "onnx_graph": "onnx.graph",
-    "onnx_schema": "onnx.schema",
-    "onnx_weights": "onnx.weights",
-    "recompiles": "jax.recompiles",
-    "source_paths": "stablehlo.source_paths",
-}
-if typing.TYPE_CHECKING:
-    from ifrt_py.frontends.jax import recompiles
-    from ifrt_py.frontends.onnx import graph as onnx_graph
-    from ifrt_py.frontends.onnx import schema as onnx_schema
-    from ifrt_py.frontends.onnx import weights as onnx_weights
-    from ifrt_py.frontends.stablehlo import source_paths
-else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _OF_FRONT_ENDS:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"ifrt_py.frontends.{_OF_FRONT_ENDS[name]}")
-
 
 __all__ = [
     "AMBIENT",
@@ -86,7 +57,6 @@ __all__ = [
     "Outcome",
     "RequestEnd",
     "Shapes",
-    "checks",
     "client_of",
     "code_of",
     "counts_as_loss",
@@ -94,25 +64,13 @@ __all__ = [
     "error_from_code",
     "error_text",
     "explaining_compiles",
-    "files",
-    "from_scalar",
     "is_exiting",
-    "native",
     "next_id",
     "note_compile",
-    "once",
-    "onnx_graph",
-    "onnx_schema",
-    "onnx_weights",
     "open_clients",
     "outcome_of",
-    "printable",
-    "protobuf",
-    "recompiles",
     "recorded_shapes",
-    "source_paths",
     "subscribe",
-    "table_text",
     "watch_blocks",
     "watch_clients",
 ]
