@@ -81,7 +81,7 @@ class Sampler:
         self._closed = False
         self._stream = extend.subscribe(self._take, client, self._consider)
         self._stream.when_closed(self._coverage.close)
-        for peer in self._stream.meet(self):
+        for peer in self._stream.find_peers(self):
             if isinstance(peer, Samplers):
                 peer.add(self)
 
@@ -266,7 +266,7 @@ class Samplers:
 
     def __init__(self, stream: extend.EventStream) -> None:
         self._met: list[weakref.ref[Sampler]] = []
-        for peer in stream.meet(self):
+        for peer in stream.find_peers(self):
             if isinstance(peer, Sampler):
                 self.add(peer)
 
