@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import ifrt_py as ifrt
+import unrolled_decoder
 from examples import minilm
 from examples.chat_server.model import Llama
 from ifrt_py.testing import op_cases
@@ -130,11 +131,13 @@ def generation(kind):
     return ifrt.Program.from_jax(function, weights, cache, *rest, donate_argnums=1)
 
 
-MINILM_SCOPES = {f"layer{n}" for n in range(6)}
+LAYER_SCOPES = {f"layer{n}" for n in range(6)}
 CHAT_SCOPES = {"attention", "feed_forward", "logits"}
 MODELS = {
-    "MiniLM 1x16": (lambda: embedding(1, 16), MINILM_SCOPES),
-    "MiniLM 8x128": (lambda: embedding(8, 128), MINILM_SCOPES),
+    "MiniLM 1x16": (lambda: embedding(1, 16), LAYER_SCOPES),
+    "MiniLM 8x128": (lambda: embedding(8, 128), LAYER_SCOPES),
+    "unrolled prefill": (lambda: unrolled_decoder.program("prefill"), LAYER_SCOPES),
+    "unrolled decode": (lambda: unrolled_decoder.program("decode"), LAYER_SCOPES),
     "chat prefill": (lambda: generation("prefill"), CHAT_SCOPES),
     "chat step": (lambda: generation("step"), CHAT_SCOPES),
 }
@@ -151,11 +154,11 @@ def test_each_launch_of_a_model_gets_its_own_layer_and_line(name, products, tmp_
         assert {own.kind for own in unmatched} <= {"ambiguous"}
     else:
         assert not unmatched
-    if scopes is MINILM_SCOPES:  # its layers are no loop, and share their kernels
+    if scopes is LAYER_SCOPES:  # its layers are no loop, and share their kernels
         assert len({kernel for _, kernel in launches}) < len(launches) / 2
     assert scopes <= {part for source in right for part in source.name.split("/")}
     assert all(
-        Path(source.location).parts[-1].startswith("model.py:")
+        Path(source.location).parts[-1].startswith(("model.py:", "unrolled_decoder.py:"))
         for source in found
         if source.location
     )
