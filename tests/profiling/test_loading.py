@@ -201,6 +201,8 @@ def test_any_changed_value_gives_a_report_or_one_of_our_errors(
     except (ifrt.DataLossError, ifrt.InvalidArgumentError):
         return
     assert report.overview_text(loaded).encode()
+    assert all(str(loaded.explain(each.key)) for each in loaded.requests())
+    assert sum(each.count for each in loaded.summary().values()) <= len(loaded.records())
     report.write_html(loaded, path)
     ifrt_profiling.write_csv(loaded.records(), path)
     loaded.save(path)

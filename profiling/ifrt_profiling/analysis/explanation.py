@@ -104,7 +104,7 @@ def explain(books: Books, request: int, by: str) -> Explanation:
     causes_of = dict.fromkeys(f"{each.executable}: {each.cause}" for each in events if each.cause)
 
     def holders(rivalry: Rivalry) -> list[Holder]:
-        return _holders(books, request, causes.holders(asked, by, rivalry))
+        return _holders(books, causes.holders(asked, by, rivalry), rivalry)
 
     why = Explanation(
         request=summary,
@@ -121,24 +121,22 @@ def explain(books: Books, request: int, by: str) -> Explanation:
     return attrs.evolve(why, text="\n".join(printable(line, 600) for line in lines))
 
 
-def _holders(books: Books, request: int, found: Holders) -> list[Holder]:
+def _holders(books: Books, found: Holders, rivalry: Rivalry) -> list[Holder]:
     return [
         Holder(
             custom_options=books.store.options[books.options[other]],
             ns=int(ns),
             executable=books.codes[books.executable[other]],
             waiting_ns=int(waiting_ns),
-            process=process_text(books, other)
-            if books.writer[other] != books.writer[request]
-            else None,
+            process=_process_text(books, other) if rivalry == "other processes" else None,
         )
         for _, other, ns, waiting_ns in zip(*found, strict=True)
     ]
 
 
-def process_text(books: Books, request: int) -> str:
-    """Names the process of a request whose writer is described."""
-    writer = books.store.writers[books.writer[request]]
+def _process_text(books: Books, request: int) -> str:
+    if (writer := books.store.writers.get(books.writer[request])) is None:
+        return "another process"
     return f"process {writer.pid} on {writer.host[:_LONGEST_LABEL]}"
 
 

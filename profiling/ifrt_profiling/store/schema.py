@@ -18,7 +18,7 @@ from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentE
 
 VERSION = 3
 
-MALFORMED = (ValueError, RecursionError)
+MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
 """What `decode` raises for text that does not fit the schema."""
 
 # Before version 3 a record had no outcome, and only the class of its error tells it.
