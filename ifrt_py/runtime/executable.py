@@ -173,8 +173,9 @@ class LoadedExecutable:
         member of any number of executions; only its first counts a wait.
         """
         members = tuple(requests)
-        if not members or not all(map(Request.__instancecheck__, members)):
-            raise InvalidArgumentError(f"{self.name}: requests should be one or more Requests")
+        for member in members or (None,):  # a plain loop is the quickest for one member
+            if not isinstance(member, Request):
+                raise InvalidArgumentError(f"{self.name}: requests should be one or more Requests")
         if self._bound_inputs:  # or it shows only at the launch, which gives the requests records
             self._usable().arguments.check_bound_alive()
         options, agreed = members[0].options, members[0].custom_options
@@ -182,9 +183,8 @@ class LoadedExecutable:
             agreed = common_options([member.custom_options for member in members])
         result = (fast := self._fast) and fast.execute_for(args, options, agreed, members)
         result = result or self._execute(args, options, agreed, members)
-        if not result._execution.observed:
-            for member in members:
-                member.skip_step()
+        for member in members:
+            member.note_launched()
         return result
 
     def record_failure(self, request: Request, error: BaseException) -> None:

@@ -10,21 +10,23 @@ from ifrt_py.system.once import once
 IDS = itertools.count(1)
 next_id = IDS.__next__
 
-_origin = 0
+origin = 0
+"""What this process adds to an id to make it unique; 0 until `draw` has been called."""
 
 
 def across_processes(number: int) -> int:
     """An id that no other process has, for when several ledgers are read together."""
-    return (_origin or _first_origin()) + number
+    return (origin or draw()) + number
 
 
 @once
-def _first_origin() -> int:
+def draw() -> int:
+    """Draws `origin` at random, now and in each forked child."""
     os.register_at_fork(after_in_child=_new_origin)
     return _new_origin()
 
 
 def _new_origin() -> int:
-    global _origin
-    _origin = secrets.randbits(52)  # JSON's readers keep 53 bits
-    return _origin
+    global origin
+    origin = secrets.randbits(52)  # JSON's readers keep 53 bits
+    return origin

@@ -12,6 +12,7 @@ from ifrt_py.core.ambient import AMBIENT, with_ambient
 from ifrt_py.core.custom_options import PROFILING_KEY, CustomOptions
 from ifrt_py.core.errors import FailedPreconditionError
 from ifrt_py.core.execute_options import ExecuteOptions, checked_options
+from ifrt_py.runtime import ids
 from ifrt_py.runtime.ids import across_processes, next_id
 from ifrt_py.runtime.outbox import Outbox
 
@@ -99,10 +100,20 @@ class Request:
 
     __slots__ = (
         *("id", "request_id", "options", "custom_options", "weight", "received_ns", "context"),
-        *("deadline", "priority", "parent_id", "clients", "executable", "executions"),
-        *("_whole", "_state", "_ended_by", "_abandoned_on", "_is_reported", "_tokens"),
-        *("_has_step", "_waiting_since_ns", "_counters", "_latest_client"),
+        *("executions", "_latest_client", "_whole", "_state", "_ended_by", "_has_step", "_tokens"),
+        "__dict__",
     )  # fmt: skip
+
+    # Many requests never change these, and each field that is set would show in a tiny call.
+    deadline: float = math.inf
+    priority: int = 0
+    parent_id: int | None = None
+    clients: tuple[object, ...] = ()
+    executable: str = ""
+    _abandoned_on = 0  # the id of the execution that its caller stopped waiting for
+    _is_reported = False
+    _waiting_again_ns = 0
+    _counters: Mapping[str, int] | None = None
 
     def __init__(self, options: ExecuteOptions | None = None, weight: int = 1) -> None:
         is_plain = type(weight) is int and weight > 0  # the full check would double the cost
@@ -110,17 +121,12 @@ class Request:
         self.id = number = next_id()
         self.options = options = checked_options(options)
         self.custom_options = with_ambient(options.custom_options)
-        self.received_ns = self._waiting_since_ns = time.monotonic_ns()
+        self.received_ns = time.monotonic_ns()
         self.context = contextvars.copy_context()
         self._whole = whole = REQUEST.get()
-        self.request_id: int = across_processes(number) if whole is None else whole.request_id
-        self.deadline, self.priority = math.inf, 0
-        self.parent_id: int | None = None
-        self.clients: tuple[object, ...] = ()
-        self.executable, self.executions = "", 0
-        self._state, self._ended_by, self._abandoned_on = _OPEN, _LAST_EXECUTION, 0
-        self._is_reported = self._has_step = False
-        self._counters: Mapping[str, int] | None = None
+        self.request_id: int = whole.request_id if whole else (ids.origin or ids.draw()) + number
+        self._state, self._ended_by, self._has_step = _OPEN, _LAST_EXECUTION, False
+        self.executions = 0
         self._latest_client: object = None
 
     @classmethod
@@ -250,25 +256,30 @@ class Request:
 
     def count_execution(self, client: object, executable: str) -> None:
         """It has launched an observed execution."""
-        self.note_client_used(client, executable)
-        (self._whole or self).executions += 1
+        whole = self._whole or self
+        if whole._latest_client is not client:
+            whole.note_client_used(client, executable)
+        whole.executions += 1
 
     def next_step(self) -> Step:
         """Its membership in one more execution. Only the first has its `id` and its wait."""
-        # A block's own code has been working, not waiting.
-        since = self._waiting_since_ns if REQUEST.get() is not self else 0
-        number = next_id() if self._has_step else self.id
+        if self._has_step:
+            number, since = next_id(), self._waiting_again_ns
+        else:  # a block's own code has been working, not waiting
+            number, since = self.id, 0 if REQUEST.get() is self else self.received_ns
         step = self, self._whole or self, number, since or time.monotonic_ns(), self._counters
-        self._has_step, self._waiting_since_ns, self._counters = True, 0, None
+        self._has_step = True
+        if self._counters or self._waiting_again_ns:
+            self._counters, self._waiting_again_ns = None, 0
         return tuple.__new__(Step, step)
 
-    def skip_step(self) -> None:
-        """It was a member of an execution that nobody observed."""
-        self._has_step, self._waiting_since_ns = True, 0
+    def note_launched(self) -> None:
+        """It has joined an execution, so its wait is over, even if nobody observed that."""
+        self._has_step = True
 
     def wait_again(self) -> None:
         """Starts the wait for a second attempt."""
-        self._waiting_since_ns = time.monotonic_ns()
+        self._waiting_again_ns = time.monotonic_ns()
 
     def count_in_next_step(self, counters: Mapping[str, int]) -> None:
         """Has `counters` added to its next record."""

@@ -131,10 +131,11 @@ class Execution:
 
     def take_steps(self) -> None:
         """The part of `commit` for an observed batch. The fast path calls it too."""
-        client, name, batch = self.info.client(), self.info.name, self.batch or ()
-        self.steps = tuple([request.next_step() for request in batch])
-        for request in batch:
+        client, name, steps = self.info.client(), self.info.name, []
+        for request in self.batch or ():
+            steps.append(request.next_step())
             request.count_execution(client, name)
+        self.steps = tuple(steps)
 
     def launch(self) -> bool:
         """Notes that the backend has it. False if it has finished already."""
