@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from ifrt_py.core.array import ArraySpec, HostArray, type_text
 from ifrt_py.core.device import Device
-from ifrt_py.core.errors import FailedPreconditionError
+from ifrt_py.core.errors import Error, FailedPreconditionError
 
 
 class Producer(Protocol):
@@ -47,12 +47,20 @@ class BufferSlot:
         self.producer = producer
 
     def is_ready(self) -> bool:
-        return self.producer is None or self.producer.is_finished
+        return (producer := self.producer) is None or producer.is_finished
 
     def get(self) -> Any:
-        if self.producer is not None:
-            self.producer.wait()
+        if (producer := self.producer) is not None:
+            producer.wait()
+            self.producer = None  # it has succeeded, and holds its request
         return self.buffer
+
+    def get_if_computed(self) -> Any:
+        """The buffer, or None if its execution is still running or has failed."""
+        try:
+            return self.get() if self.is_ready() else None
+        except Error:
+            return None
 
 
 class BufferArray:
@@ -80,7 +88,10 @@ class BufferArray:
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         slot = self.live_slot()  # held, in case another thread deletes the array meanwhile
-        return np.array(self.backend.to_host(slot.get()), dtype=dtype, copy=copy or None)
+        host = self.backend.to_host(slot.get())
+        if slot.owner is not None and (host is slot.buffer or not np.asarray(host).flags.owndata):
+            copy = True  # a view of the buffer would outlive `free`
+        return np.array(host, dtype=dtype, copy=copy or None)
 
     def is_ready(self) -> bool:
         return self.live_slot().is_ready()

@@ -69,6 +69,9 @@ class BaseExecutable(abc.ABC):
         if buffers is not None:
             for slot, buffer in zip(slots, buffers, strict=True):
                 slot.buffer, slot.owner = buffer, backend.owner_of(buffer)
+            # The caller may drop them while the device writes. This also has the runtime wait for
+            # a `completion`, without which they would never say that they are ready.
+            launch.keep_until_done([slot.owner for slot in slots])
         pairs = zip(specs, slots, strict=True)
         if self.program.signature.has_open_shapes:
             return [OpenArray(backend, device, spec, slot) for spec, slot in pairs]
@@ -129,7 +132,8 @@ class BaseExecutable(abc.ABC):
     def shortcut(self, bound: Sequence[Array]) -> Shortcut | None:
         """A faster way to call it after these bound arguments, if it has one.
 
-        It is used only with default typed options, and where the runtime's extension is built.
+        It is used only with default typed options, where the runtime's extension is built, and if
+        the backend has no `free`.
         """
         return None
 

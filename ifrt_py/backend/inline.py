@@ -40,8 +40,8 @@ def shortcut(executable: Synchronous, bound: Sequence[Array]) -> Shortcut | None
 
     def admit(args: tuple[Any, ...], launch: Launch) -> list[Any] | None:
         backend = launch.backend
-        if backend.max_concurrent_runs or backend.frees_buffers:
-            return None  # a stream takes the turn, and holds the buffers
+        if backend.max_concurrent_runs:
+            return None  # a stream takes the turn
         buffers: list[Any] = []
         types: list[Any] = []
         on_host: tuple[int, ...] = ()
@@ -50,7 +50,7 @@ def shortcut(executable: Synchronous, bound: Sequence[Array]) -> Shortcut | None
                 on_host += (len(buffers),)
                 buffer = arg
             elif type(arg) is BufferArray and arg.device is device and (slot := arg.slot):
-                buffer = slot.buffer  # None if it is still being computed, or that failed
+                buffer = slot.buffer if slot.producer is None else slot.get_if_computed()
             else:
                 return None
             if buffer is None:

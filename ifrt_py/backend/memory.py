@@ -1,7 +1,6 @@
 """The part of a backend that holds arrays."""
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -108,22 +107,22 @@ class Memory(Devices):
         if not self.frees_buffers:
             return None
         # A run may return one of its arguments, and that must still be freed only once.
-        with _owners_lock:
-            if (owner := _owners.get(id(buffer))) is None:
-                owner = _owners[id(buffer)] = _Owner(self, buffer)
-            return owner
+        return _owners.get((id(self), id(buffer))) or _Owner(self, buffer)
 
 
 class _Owner:
     def __init__(self, backend: Memory, buffer: Any) -> None:
         self._backend, self._buffer = backend, buffer
+        # With the backend, as two of them may both have a small integer for a handle.
+        self._key, self._table = (id(backend), id(buffer)), _owners
+        _owners[self._key] = self
 
     def __del__(self) -> None:
+        self._table.pop(self._key, None)  # first, as the handle may be given out again at once
         self._backend.free(self._buffer)
 
 
-_owners = weakref.WeakValueDictionary[int, _Owner]()
-_owners_lock = threading.RLock()
+_owners = weakref.WeakValueDictionary[tuple[int, int], _Owner]()
 
 
 def copy_to(

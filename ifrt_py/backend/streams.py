@@ -69,7 +69,9 @@ def _run(
             outputs = executable.run(buffers, launch)
         check_outputs(backend.name, executable.program, outputs, backend.buffer_type)
         for slot, output in zip(results, outputs, strict=True):
-            slot.buffer, slot.owner = read_only(output), backend.owner_of(output)
+            slot.owner = backend.owner_of(output)
+            # A view would be freed as a second buffer if a later run gave it back.
+            slot.buffer = read_only(output) if slot.owner is None else output
         launch.finish()
     except BaseException as cause:
         launch.finish(cause)

@@ -53,6 +53,9 @@ class Dispatcher(Launcher):
         if self._has_own_arrays and not {BufferArray, OpenArray}.isdisjoint(map(type, admitted)):
             # These are what `fail` gave, which only the runtime can read.
             buffers_of([arg.live_slot() for arg in admitted if isinstance(arg, BufferArray)])
+        if self.backend.frees_buffers:  # the caller may drop or donate them while the device reads
+            slots = [arg.live_slot() for arg in admitted if isinstance(arg, BufferArray)]
+            execution.keep_until_done(slots)
         outputs = self.executable.launch(admitted, execution)
         if not self._outputs_checked:
             check_outputs(self.backend.name, self.executable.program, outputs, _type_of)

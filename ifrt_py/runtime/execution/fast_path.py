@@ -38,7 +38,8 @@ def of(dispatcher: Dispatcher, is_flat: bool, unflatten: Callable[..., Any]) -> 
     executable, bound = arguments.executable, arguments.bound
     # A bound array that the program donates has to be copied for each call.
     copies_bound = any(index < len(bound) for index in executable.program.donated_inputs)
-    if _extension is None or copies_bound:
+    # Only `Dispatcher` keeps the arguments' buffers from being freed during the run.
+    if _extension is None or copies_bound or dispatcher.backend.frees_buffers:
         return None
     steps = executable.shortcut(bound)
     if steps is None:

@@ -318,6 +318,8 @@ class Execution:
 
     def keep_until_done(self, value: object) -> None:
         self.kept = [*(self.kept or ()), value]
+        if self.stage is _FINISHED:  # on another thread, perhaps just now
+            self.kept = None
 
     def finish_later(self) -> Callable[..., None]:
         self.finishes_itself = True
