@@ -1,5 +1,7 @@
 import gc
+import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import ifrt_py as ifrt
 from gates import PATIENCE, keyed
 from ifrt_py import extend
 from ifrt_py.runtime.events import accounting
+from ifrt_py.runtime.events.recorder import RECORDER
 
 X = np.arange(4, dtype=np.float32)
 ERRORS = [getattr(ifrt, name) for name in ifrt.__all__ if name.endswith("Error")]
@@ -107,6 +110,38 @@ def test_a_foreign_call_is_an_execution_with_its_own_result_and_error():
     assert [(r.key, r.request_id, r.outcome, r.estimated, r.input_shapes) for r in records] == [
         ("k", request.request_id, outcome, False, ((2, 3),)) for outcome in ("ok", "failed")
     ]
+
+
+def test_a_foreign_call_that_ends_later_may_return_a_generator():
+    def run(launch):
+        return (item for item in [launch.finish_later()])
+
+    client = ifrt.get_client("reference")
+    with client.observe(len):
+        (finish,) = extend.ForeignLauncher(client.runtime, "f", client.devices).call(run)
+        finish()
+
+
+def test_a_signal_handler_may_flush_while_its_thread_opens_a_subscription():
+    def open_and_flush():
+        with RECORDER._lock:
+            stream.flush()
+        flushed.set()
+
+    flushed, stream = threading.Event(), extend.subscribe(len)
+    threading.Thread(target=open_and_flush, daemon=True).start()
+    assert flushed.wait(PATIENCE)
+    stream.close()
+
+
+def test_a_subscription_that_is_interrupted_as_it_opens_is_not_left_open():
+    client, _ = compiled()
+    interruption = mock.patch.object(
+        client.runtime, "expect_observers", side_effect=[None, KeyboardInterrupt]
+    )
+    with interruption, pytest.raises(KeyboardInterrupt):
+        client.observe(len)
+    assert client.runtime.inbox is None
 
 
 def test_an_interrupted_foreign_call_leaves_nothing_to_wait_for():

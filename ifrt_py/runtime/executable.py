@@ -195,7 +195,7 @@ class LoadedExecutable:
             record = accounting.record_of_failure(self._shared.info, step, error)
             inbox.unlaunched.add(Unlaunched(next_id(), record, step))
             request.note_client_used(client, self.name)
-            if request.ends_with_execution:
+            if request.ends_with(step):
                 request.end(error)
 
     def check(self, args: Sequence[Any] | Mapping[str, Any]) -> list[Any]:

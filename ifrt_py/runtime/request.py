@@ -69,6 +69,7 @@ class Ending(NamedTuple):
 
 
 ENDINGS = Outbox[Ending]()
+_NO_CONTEXT = contextvars.Context()
 _block_watchers: list[Callable[["Request"], object]] = []
 
 
@@ -101,8 +102,9 @@ class Request:
     __slots__ = (
         *("id", "request_id", "options", "custom_options", "weight", "received_ns", "context"),
         *("executions", "_latest_client", "_whole", "_state", "_ended_by", "_has_step", "_tokens"),
-        "__dict__",
+        *("_latest_step", "__dict__"),
     )  # fmt: skip
+    _latest_step: int  # a `Step.id`, once it has had one that may end it
 
     # Many requests never change these, and each field that is set would show in a tiny call.
     deadline: float = math.inf
@@ -139,8 +141,9 @@ class Request:
         whole: "Request | None",
     ) -> Self:
         """For the plain call whose execution is `number`. Most calls never need one."""
-        self = cls(options)
-        self.id, self.custom_options, self.received_ns = number, custom_options, called_ns
+        self = cls()  # its options must not be merged with this thread's ambient ones
+        self.options, self.custom_options = options, custom_options
+        self.id, self.received_ns = number, called_ns
         self.request_id = across_processes(number) if whole is None else whole.request_id
         self._whole, self._ended_by = whole, _HOLDER
         return self
@@ -186,15 +189,19 @@ class Request:
             REQUEST.reset(self._tokens[1])
         except ValueError:  # a generator that is closed by another task, which never had them
             pass
+        # Its executions and their outputs outlive it, and must not keep the caller's variables.
+        del self._tokens
+        if not ENDINGS.is_read:
+            self.context = _NO_CONTEXT
 
     def hold(self, deadline: float = math.inf, priority: int = 0) -> None:
         """Promises that the caller of this will call `end`, so no execution ends it."""
         self.deadline, self.priority, self._ended_by = deadline, priority, _HOLDER
 
-    @property
-    def ends_with_execution(self) -> bool:
-        """Whether the end of its latest execution is its own end, for the time being."""
-        return self._ended_by is _LAST_EXECUTION and self._state is _OPEN
+    def ends_with(self, step: Step) -> bool:
+        """Whether the end of `step` is its own end, for the time being."""
+        is_undecided = self._ended_by is _LAST_EXECUTION and self._state is _OPEN
+        return is_undecided and step.whole is self and self._latest_step == step.id
 
     # How it ends
 
@@ -267,7 +274,12 @@ class Request:
             number, since = next_id(), self._waiting_again_ns
         else:  # a block's own code has been working, not waiting
             number, since = self.id, 0 if REQUEST.get() is self else self.received_ns
-        step = self, self._whole or self, number, since or time.monotonic_ns(), self._counters
+        whole = self._whole or self
+        if whole._ended_by is _LAST_EXECUTION:
+            whole._latest_step = number
+            if whole._state is _ABANDONED:  # its caller tries again
+                whole._state = _OPEN
+        step = self, whole, number, since or time.monotonic_ns(), self._counters
         self._has_step = True
         if self._counters or self._waiting_again_ns:
             self._counters, self._waiting_again_ns = None, 0

@@ -1,10 +1,12 @@
 """A backend as one for a server would be: handles, pending outputs, and a clock of its own."""
 
+import contextvars
 import gc
 import itertools
 import math
 import queue
 import time
+import weakref
 
 import attrs
 import numpy as np
@@ -13,6 +15,8 @@ import pytest
 import ifrt_py as ifrt
 from gates import PATIENCE, keyed
 from ifrt_py import backend, extend, serving
+from ifrt_py.runtime.execution.state import WAITERS
+from own_backends import compiled, toy
 
 X = np.arange(4, dtype=np.float32)
 
@@ -117,6 +121,181 @@ def test_an_argument_that_a_run_gives_back_is_freed_once(inline):
         y.delete()
     backend.streams.STREAMS.drain()
     assert len(server.freed) == 1
+
+
+def test_buffers_outlive_their_execution_though_the_backend_keeps_only_handles():
+    class ByHandle(Doubling):
+        def launch(self, args, launch):
+            launch.backend.commands.put(launch)
+            return self.pending_outputs(launch, [Handle()])
+
+        def shortcut(self, bound):
+            return backend.Shortcut(lambda args, launch: args, self.launch)
+
+    class Forgetful(Server):
+        def compile(self, program, options):
+            return ByHandle(program)
+
+    client = ifrt.Client(Forgetful)
+    server = client.runtime.backend
+    client.compile(ifrt.Program.from_jax(abs, X))(client.put(X))
+    freed_early = list(server.freed)
+    server.commands.get().finish()
+    assert (freed_early, len(server.freed)) == ([], 2)
+
+
+def test_two_clients_free_their_own_buffers_though_the_handles_are_equal():
+    class Numbered(Server):
+        def to_device(self, host, device):
+            return 1
+
+        def free(self, buffer):
+            self.freed.append(buffer)
+
+    clients = [ifrt.Client(Numbered) for _ in range(2)]
+    for array in [client.put(X) for client in clients]:
+        array.delete()
+    assert [client.runtime.backend.freed for client in clients] == [[1], [1]]
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_numpy_buffer_is_freed_once_and_callers_get_a_copy_of_it():
+    freed = []
+
+    def free(_, buffer):
+        freed.append(buffer.fill(-1))
+
+    _, exe = compiled(toy(free=free, to_device=lambda _, host, device: host.copy()))
+    y = exe(exe(np.ones(2, np.float32)))
+    values = np.asarray(y)
+    backend.streams.STREAMS.drain()
+    assert not freed
+    y.delete()
+    assert (len(freed), values.tolist()) == (1, [1, 1])
+
+
+def on_a_backend_of(*kinds):
+    """A client, and an executable of each of these classes."""
+    left = list(kinds)
+
+    class Mixed(backend.Backend):
+        name = "mixed"
+
+        def compile(self, program, options):
+            return left.pop(0)(program)
+
+    client = ifrt.Client(Mixed)
+    return client, *(client.compile(ifrt.Program.from_jax(abs, X)) for _ in kinds)
+
+
+def test_an_output_with_a_completion_gets_ready_with_nobody_waiting():
+    class Completed(backend.BaseExecutable):
+        def launch(self, args, launch):
+            launch.completion = args[0]
+            return self.pending_outputs(launch, [X])
+
+    y = on_a_backend_of(Completed)[1](X)
+    WAITERS.drain()
+    assert y.is_ready()
+
+
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_an_inline_run_reads_no_buffer_that_has_not_been_computed(fails_first):
+    launches, buffer = [], np.zeros_like(X)
+
+    class Later(backend.BaseExecutable):
+        def launch(self, args, launch):
+            launches.append(launch)
+            return self.pending_outputs(launch, [buffer])
+
+    class Copy(backend.Executable):
+        inline = True
+
+        def run(self, args, launch):
+            return [args[0].copy()]
+
+    _, later, copy = on_a_backend_of(Later, Copy)
+    x = later(X)
+    if fails_first:
+        launches[0].finish(RuntimeError("broke"))
+        with pytest.raises(ifrt.ExecutionError, match="broke"):
+            copy.execute([x]).wait(PATIENCE)
+    else:
+        y, buffer[:] = copy(x), X
+        launches[0].finish()
+        np.testing.assert_array_equal(y, X)
+
+
+def test_a_shortcut_may_admit_a_call_as_any_object():
+    finishes = []
+
+    class Opaque(backend.BaseExecutable):
+        def launch(self, args, launch):
+            finishes.append(launch.finish_later())
+            return self.pending_outputs(launch, [X])
+
+        def shortcut(self, bound):
+            return backend.Shortcut(lambda args, launch: object(), self.launch)
+
+    client, exe = on_a_backend_of(Opaque)
+    with client.observe(len):
+        try:
+            exe.execute([X], ifrt.ExecuteOptions(execution_stream_id=1))
+            result = exe.execute([X])
+        finally:
+            for finish in finishes:
+                finish()
+        np.testing.assert_array_equal(result.wait(PATIENCE)[0], X)
+
+
+@pytest.mark.parametrize(
+    ("then", "outcome"),
+    [("retry", "ok"), ("overtake", "ok"), ("drop", "cancelled"), ("resume", "failed")],
+)
+def test_the_last_step_ends_a_request_whose_earlier_wait_timed_out(served, then, outcome):
+    server, exe, _ = served
+    events, request = [], ifrt.Request()
+    with extend.subscribe(events.extend) as stream:
+        first = exe.execute_for([request], [X])
+        with pytest.raises(TimeoutError):
+            first.wait(0)
+        late = server.commands.get()[0]
+        if then != "overtake":
+            late.finish()
+        if then == "drop":
+            exe.record_failure(request, ifrt.CancelledError("not wanted"))
+        else:
+            if then == "resume":
+                first.wait()
+            exe.execute_for([request], [X])
+            server.step(RuntimeError() if then == "resume" else None)
+        late.finish(RuntimeError())
+        stream.flush()
+    ends = [e for e in events if type(e) is extend.RequestEnd]
+    assert [e.outcome for e in ends if e.request_id == request.request_id][-1] == outcome
+
+
+def test_a_wait_times_out_whatever_the_options_of_the_thread_that_waits(served):
+    server, exe, _ = served
+    result = exe.execute([X], keyed("k", own="x" * 40_000))
+    try:
+        with ifrt.custom_options({"other": "x" * 40_000}), pytest.raises(TimeoutError):
+            result.wait(0)
+    finally:
+        server.step()
+
+
+def test_an_output_does_not_keep_the_context_of_a_block_that_nobody_observed():
+    def handle():
+        contextvars.ContextVar("body").set(body := Handle())
+        with ifrt.request("k"):
+            return weakref.ref(body), exe(X)
+
+    with ifrt.Client(Server) as client:
+        exe = client.compile(ifrt.Program.from_jax(abs, X))
+        body, _output = contextvars.Context().run(handle)
+        client.runtime.backend.step()
+        assert body() is None
 
 
 def test_a_backend_hears_of_bound_weights_before_any_launch():

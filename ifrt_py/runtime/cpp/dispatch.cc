@@ -127,7 +127,7 @@ struct FastPath {
         CallMethod(object, IFRT_NAME("take_steps"));
       }
       if (observed) Announce(object, execution, hooks);
-      Struct<ExecuteResult>::Of(result).outputs = Launch(admitted, object, execution, call);
+      Struct<ExecuteResult>::Of(result).outputs = Launch(args, admitted, object, execution, call);
     } catch (nb::python_error& cause) {
       CallMethod(launcher, IFRT_NAME("abandon"), object, cause.value());
       throw;
@@ -244,7 +244,7 @@ struct FastPath {
     }
   }
 
-  nb::object Launch(nb::handle admitted, nb::handle object, Execution& execution,
+  nb::object Launch(nb::handle args, nb::handle admitted, nb::handle object, Execution& execution,
                     const CallInProgress& call) const {
     nb::object outputs;
     try {
@@ -254,7 +254,7 @@ struct FastPath {
       if (outputs.is_valid() || !cause.matches(PyExc_Exception)) throw;
       outputs = CallMethod(launcher, IFRT_NAME("fail"), object, cause.value());
     }
-    CallMethod(launcher, IFRT_NAME("track"), object, outputs, admitted);
+    CallMethod(launcher, IFRT_NAME("track"), object, outputs, args);
     return outputs;
   }
 

@@ -111,5 +111,5 @@ class Collector:
 def _endings(execution: Execution, record: ExecutionRecord, offset: int) -> Iterator[Ending]:
     end = record.start_ns + record.total_ns - offset
     for step in execution.steps or ():
-        if step.whole.ends_with_execution:
+        if step.whole.ends_with(step):
             yield Ending(step.whole, end, record.outcome, record.error, is_final=False)

@@ -33,12 +33,12 @@ class Endings:
         """
         final, held, now = [], self._provisional, time.monotonic_ns()
         for ending in news:
-            if held:
-                held.pop(ending.request.request_id, None)
+            earlier = held.pop(ending.request.request_id, None) if held else None
             if ending.is_final:
                 final.append(ending)
-            else:
-                held[ending.request.request_id] = now, ending
+            else:  # callers and executions report separately, so the news is not in order
+                latest = earlier[1] if earlier and earlier[1].end_ns > ending.end_ns else ending
+                held[ending.request.request_id] = now, latest
         for request_id in busy if held else ():
             if request_id in held:
                 held[request_id] = now, held.pop(request_id)[1]

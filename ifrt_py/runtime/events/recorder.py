@@ -70,11 +70,15 @@ class Recorder:
         clients, prepared = _clients(delivery.client), set()  # type: ignore[var-annotated]
         for client in clients:
             client.expect_observers(prepared)
-        with self._lock:
-            delivery.start(self._remove)
-            self._set_deliveries(*self._deliveries, delivery)
-        for client in _clients(delivery.client):
-            client.expect_observers(prepared)  # what was compiled meanwhile
+        delivery.start(self._remove)
+        try:
+            with self._lock:
+                self._set_deliveries(*self._deliveries, delivery)
+            for client in _clients(delivery.client):
+                client.expect_observers(prepared)  # what was compiled meanwhile
+        except BaseException:  # the caller gets nothing that it could close
+            delivery.close()
+            raise
 
     def note_new_client(self, client: ClientState) -> None:
         with self._lock:
@@ -165,13 +169,15 @@ class Recorder:
             asked = []
             with contextlib.suppress(queue.Empty):
                 asked.append(self._asked.get(timeout=PERIOD_SECONDS))
-            with self._lock:
+            # Never a wait: a signal handler or a finalizer may flush while its thread has the lock.
+            if self._lock.acquire(blocking=False):
                 asked += self._take_asked()
                 self._collectors = tuple(each for each in self._collectors if not each.is_done)
                 if is_last_round := not self._deliveries:
                     self._thread, self._endings = None, Endings()
                     ENDINGS.reset()
                     COMPILES.reset()
+                self._lock.release()
             try:
                 if not is_last_round:
                     self._publish(asked)

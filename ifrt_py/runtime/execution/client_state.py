@@ -157,7 +157,7 @@ class ClientState:
 
     def __del__(self) -> None:
         # Its arrays may still be in use, so its backend cannot be closed before the exit.
-        if self.phase is Phase.OPEN:
+        if self.refusal is None:  # not `Phase`, which may be gone late in the exit
             self.settings.clients.discard(self)
             _dropped.append(self)
 

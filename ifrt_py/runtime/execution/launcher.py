@@ -97,10 +97,10 @@ class Launcher(abc.ABC):
                 except Exception as error:
                     on_error(error)
 
-    def track(
-        self, execution: Execution, outputs: Sequence[Array], inputs: Iterable[object] = ()
-    ) -> None:
+    def track(self, execution: Execution, outputs: Any, inputs: Iterable[object] = ()) -> None:
         """Lets `close` and the recorder know of a launch. It is repeated after Ctrl-C."""
+        if not isinstance(outputs, (list, tuple)):
+            outputs = ()  # foreign code may return anything, such as a generator
         execution.dispatched_ns = execution.dispatched_ns or time.monotonic_ns()
         is_running, inbox = execution.launch(), execution.inbox
         ahead = self.client.in_flight.add(self.lanes, execution) if is_running else None
