@@ -290,3 +290,18 @@ def test_the_metrics_of_several_processes_add_up(python, tmp_path):
     MultiProcessCollector(registry := CollectorRegistry(), str(tmp_path))
     for name in ("ifrt_executions_total", "ifrt_run_seconds_count"):
         assert [sample.value for sample in scrape(registry, name)] == [2]
+
+
+def test_spans_that_still_wait_for_their_bills_go_out_before_the_sdk_shuts_down(python):
+    code = """
+        import ifrt_py as ifrt
+        from ifrt_profiling.opentelemetry import SpanExporter
+        from opentelemetry.sdk.trace import TracerProvider, export
+
+        client, provider = ifrt.get_client("reference"), TracerProvider()
+        console = export.ConsoleSpanExporter(formatter=lambda span: span.name + "\\n")
+        provider.add_span_processor(export.BatchSpanProcessor(console))
+        SpanExporter(tracer_provider=provider)
+        client.compile(ifrt.Program.from_jax(abs, 1)).execute([1]).wait()
+    """
+    assert python(code).splitlines() == ["queue", "run", "execute abs"]

@@ -28,6 +28,8 @@ class ForeignLauncher(Launcher):
         input_shapes: The shapes of its arguments, if they are the same on every call.
     """
 
+    _runs_beside_estimates = True  # such code is often compiled with nothing that could time it
+
     def __init__(
         self,
         client: ClientState,

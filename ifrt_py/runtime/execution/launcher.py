@@ -29,6 +29,9 @@ class Launcher(abc.ABC):
         input_shapes: For records; None if they differ from call to call.
     """
 
+    # Noting an execution's outputs shows in a small call, so it waits until an estimate asks.
+    _runs_beside_estimates = False
+
     def __init__(
         self,
         client: ClientState,
@@ -114,7 +117,7 @@ class Launcher(abc.ABC):
             timing.estimate(execution, outputs, before, has_one_stream=self._has_one_stream)
         elif is_running and execution.kept is not None:
             execution.watch()  # or what it keeps could be freed with its result
-        if inbox is not None and is_running and not self._has_one_stream:
+        if is_running and inbox and (inbox.producers.is_asked or self._runs_beside_estimates):
             inbox.producers.add(execution, outputs)
         if inbox is not None and inbox.launched.has_room(len(execution.batch or (execution,))):
             execution.inbox = None  # Ctrl-C cannot come between this and the next line

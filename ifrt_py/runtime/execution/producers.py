@@ -1,7 +1,6 @@
 """Knows which running execution makes an array, so that a wait for it is not taken for a run."""
 
 import collections
-import contextlib
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeAlias
@@ -15,18 +14,24 @@ class Producers:
     """The latest observed executions in flight in each lane, with their outputs.
 
     It goes by the arrays' identity. Asking an array whether it is ready would miss a donated one.
+
+    Attributes:
+        is_asked: Whether an estimate has needed it yet.
     """
 
     def __init__(self) -> None:
+        self.is_asked = False
         self._lanes: dict[Hashable, collections.deque[_Producer]] = {}
 
     def add(self, execution: Any, outputs: Iterable[object]) -> None:
         """Only the lane's own thread calls this."""
         if (lane := self._lanes.get(execution.lane)) is None:
             lane = collections.deque(maxlen=MAX_IN_A_LANE)
-        with contextlib.suppress(TypeError):  # a backend's arrays may allow no weak references
+        try:
             lane.append((execution, list(map(weakref.ref, outputs))))
-            self._lanes[execution.lane] = lane
+        except TypeError:  # a backend's arrays may allow no weak references
+            return
+        self._lanes[execution.lane] = lane
 
     def forget_finished(self) -> None:
         """Only the recorder's thread calls this."""
@@ -40,6 +45,7 @@ class Producers:
 
     def of(self, inputs: Iterable[object], own_lane: Hashable) -> list[Any]:
         """The executions of other lanes that make any of `inputs`. A lane runs in order anyway."""
+        self.is_asked = True
         others = [lane.copy() for name, lane in self._lanes.copy().items() if name != own_lane]
         given = set(map(id, inputs)) - {id(None)} if others else set()
         return [

@@ -99,6 +99,7 @@ class Exporter(abc.ABC):
     def _before_exit(self) -> None:
         with contextlib.suppress(DeadlineExceededError):
             if not self._stream.is_closed:
+                self._stream.in_progress()  # which queues what has just ended
                 self._export_all(_PATIENCE_SECONDS)
 
     def _end(self) -> None:
