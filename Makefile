@@ -89,7 +89,7 @@ test-clang: .venv-clang/installed ## Build the extensions with clang, and run th
 matrix: ## Run the tests on each supported jax (needs python3.11 and NEWER_PYTHON)
 	$(MAKE) test VENV=.venv-jax0.10 PYTHON=python3.11 INSTALL_ARGS='"jax==0.10.2"'
 	$(MAKE) test VENV=.venv-jax0.11 PYTHON=$(NEWER_PYTHON) INSTALL_ARGS='"jax==0.11.*"'
-	$(MAKE) test VENV=.venv-jax0.12 PYTHON=$(NEWER_PYTHON) INSTALL_ARGS='"jax==0.12.*"'
+	$(MAKE) test VENV=.venv-jax0.12 PYTHON=$(NEWER_PYTHON) INSTALL_ARGS='"jax>=0.12.2,<0.13"'
 
 # Apart from the rest, as transformers needs an older tokenizers than the examples do.
 .venv-torch/installed: pyproject.toml $(NATIVE)

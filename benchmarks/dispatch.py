@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 import ifrt_profiling
 import ifrt_py as ifrt
 from benchmarks.harness import Row, interleave, memory_row, ratio_row, timed
+from ifrt_py.extend.jax import thread_options
 
 ROUNDS, CALLS, OBSERVED_CALLS = 100, 1000, 5000
 OPTIONS = 'ExecuteOptions(custom_options={"profiling_key": "req-42", "tenant": "acme"})'
@@ -60,6 +62,11 @@ def rows() -> Iterator[Row]:
 
     yield compare("options reused", "exe.execute([x], options)", "jit(x)", 1.0)
     yield compare("new options on each call", f"exe.execute([x], {OPTIONS})", "jit(x)", 1.05)
+    if hasattr(jax, "execution_options"):
+        names["jax"], scope = jax, OPTIONS.replace("ExecuteOptions", "jax.execution_options")
+        with _unwrapped_scopes():
+            work, peer = "the same, against a new scope of JAX's", f"with {scope}: jit(x)"
+            yield compare(work, f"exe.execute([x], {OPTIONS})", peer, 0.8)
     yield compare("a NumPy argument", "exe.execute([host], options)", "jit(host)", 1.0)
     yield compare("a Python scalar", "scale.execute([x, 2.0], options)", "jit_scale(x, 2.0)", 1.1)
     donating = "state[:] = step.execute(state, options).outputs"
@@ -76,6 +83,12 @@ def rows() -> Iterator[Row]:
     yield from _bound_weights(client, names)
     yield _threads(names)
     yield from _growth(client)
+
+
+def _unwrapped_scopes() -> Any:
+    """`jax.execution_options` as it is without us, so that the peer does not pay for us."""
+    variable = "jax._src.execution_options.execution_options_context_manager"
+    return mock.patch(variable, thread_options())
 
 
 def _bound_weights(client: ifrt.Client, names: dict[str, Any]) -> Iterator[Row]:

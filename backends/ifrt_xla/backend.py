@@ -17,6 +17,7 @@ from ifrt_py import (
     Program,
     backend,
 )
+from ifrt_py.extend.jax import thread_options
 from ifrt_xla import autotune, callbacks, jaxlib_api, native, shardings
 from ifrt_xla.compiler import Compiler, own_options
 from ifrt_xla.executable import XlaExecutable
@@ -54,6 +55,7 @@ class XlaBackend(backend.Backend):
                 "XLA was started before this process was forked, and its threads do not survive "
                 "a fork; make the first client after forking, or use the 'spawn' start method"
             )
+        thread_options()  # from now on, JAX's scopes set the ambient options
         self.client = self.connect()
         self.platform = jaxlib_api.raw_platform(self.client)
         self.timer = platforms.timer_of(self.client)

@@ -8,9 +8,13 @@ from typing import Any
 
 from ifrt_py import Array
 from ifrt_py.backend import Launch, Shortcut
+from ifrt_py.extend.jax import thread_options
 from ifrt_xla import jaxlib_api, run_id, shortcut
 from ifrt_xla.timing import timer as timers
 from ifrt_xla.tracing import hlo_text, tracer
+
+# XLA's runtimes for these only pass options on to kernels. Handing them over costs about 2 µs.
+BUILT_IN_PLATFORMS = ("cpu", "cuda", "rocm")
 
 
 class XlaCode:
@@ -71,7 +75,7 @@ class XlaCode:
                 launch,
                 self.local_devices,
                 number,
-                lambda: jaxlib_api.execute(loaded, inputs, number, stream),
+                lambda: jaxlib_api.execute(loaded, inputs, number, stream, launch.custom_options),
                 has_kernels=self.has_effects,
             )
         launch.completion = results.consume_token()
@@ -87,7 +91,12 @@ class XlaCode:
         """`start` in C++, which calls `general_run` for whatever is not the commonest case."""
         if self.has_effects or self.spans_processes:
             return None
+        # This code has no kernel of a user's, so only a plugin's own runtime could read options.
+        is_plugin = jaxlib_api.raw_platform(self.loaded.client) not in BUILT_IN_PLATFORMS
+        variable = thread_options() if is_plugin else None
         return shortcut.with_fields(
+            swap_options=variable and variable.swap_local,
+            set_options=variable and variable.set_local,
             bound=tuple(bound),
             inputs=tuple(inputs),
             handlers=handlers,

@@ -168,7 +168,8 @@ def _call_back(backend: "weakref.ref[Platform]", x64: bool, callback: Any, *args
     """Marks the thread, so that a callback that waits for its client gets an error and no hang."""
     # JAX narrows a callback's arguments and results by the flag of the thread that runs it.
     with jax.enable_x64(True) if x64 else contextlib.nullcontext():
-        return reentry.call_for(backend(), callback, *args)
+        # On the launching thread, plain JAX in the callback would get that launch's options.
+        return jaxlib_api.with_custom_options(None, reentry.call_for, backend(), callback, *args)
 
 
 def _is_wide(program: Program, module: Any) -> bool:

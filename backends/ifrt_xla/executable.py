@@ -75,7 +75,7 @@ class XlaExecutable(BaseExecutable):
 
     def run_untracked(self, args: Sequence[Any]) -> None:
         """Runs a program without effects to its end, unseen by the runtime."""
-        results = jaxlib_api.execute(self.code.loaded, args, run_id.of_untracked_launch(), 0)
+        results = jaxlib_api.execute(self.code.loaded, args, run_id.of_untracked_launch(), 0, None)
         results.consume_token().block_until_ready()
 
     def obstacle_to_trial(self) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from ifrt_py import Client, FailedPreconditionError, InvalidArgumentError, default_client, extend
+from ifrt_py.extend.jax import thread_options
 from ifrt_xla.jit import dispatch, jax_internals
 from ifrt_xla.jit.dispatch import Dispatch, Target
 
@@ -60,6 +61,7 @@ def _patch_for(client: Client | None) -> None:
     global _active
     if _active is None or _active.target.client is not client:
         jax_internals.check()
+        thread_options()  # the default client may be made inside a scope of JAX's
         _unpatch()
         _active = _Patches(Target(client, is_instrument=True))
 

@@ -22,6 +22,7 @@ from ifrt_py import (
     ResourceExhaustedError,
     UnavailableError,
 )
+from ifrt_py.extend.jax import thread_options
 
 OLDEST, NEWEST = (0, 10, 2), (0, 12)
 
@@ -291,11 +292,12 @@ def _takes_skip_checks() -> bool:
 # Executing
 
 
-def execute(loaded: Any, args: Sequence[Any], run_id: int | None, stream: int) -> Any:
+def execute(
+    loaded: Any, args: Sequence[Any], run_id: int, stream: int, options: Mapping[str, Any] | None
+) -> Any:
     """Launches, and gives the results, which have the outputs and a token for the end.
 
-    `run_id` reaches traces and kernels.
-    When jaxlib lets Python set IFRT's own `custom_options`, this is the place to pass ours on.
+    `run_id` reaches traces and kernels. `options` become IFRT's own `custom_options`.
     """
     # jax.jit does this on each call; without it, finished calls' references pile up.
     collect_garbage()
@@ -303,10 +305,24 @@ def execute(loaded: Any, args: Sequence[Any], run_id: int | None, stream: int) -
         previous = _jax.get_execution_stream_id()
         _jax.set_execution_stream_id(stream)
     try:
-        return loaded.execute_sharded(args, True, run_id)
+        return with_custom_options(options, loaded.execute_sharded, args, True, run_id)
     finally:
         if stream:
             _jax.set_execution_stream_id(previous)
+
+
+def with_custom_options(
+    options: Mapping[str, Any] | None, work: Callable[..., Any], /, *args: Any
+) -> Any:
+    """Calls `work`, whose launches get exactly these options, where jaxlib can pass them."""
+    if (variable := thread_options()) is None:
+        return work(*args)
+    outer = variable.get_local()
+    try:  # Ctrl-C must not leave one request's options on the thread
+        variable.set_local(options or None)
+        return work(*args)
+    finally:
+        variable.set_local(outer)
 
 
 def for_native_code() -> dict[str, Any]:

@@ -17,6 +17,7 @@ def register(source: Path, symbol: str) -> None:
         library = Path(folder) / f"{symbol}.so"
         includes = [f"-I{ifrt_xla.include_dir()}", "-isystem", jax.ffi.include_dir()]
         command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", *includes]
+        command += ["-DHAS_CUSTOM_OPTIONS"] * hasattr(jax, "execution_options")
         subprocess.run([*command, source, "-o", library, "-ldl"], check=True)
         handler = getattr(ctypes.CDLL(library), symbol)
     jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(handler), platform="cpu")

@@ -6,10 +6,27 @@
 
 namespace ffi = xla::ffi;
 
-static ffi::Error Clip(ffi::RunId run, ffi::Buffer<ffi::F32> input,
-                       ffi::ResultBuffer<ffi::F32> output) {
+#ifdef HAS_CUSTOM_OPTIONS
+// XLA's own interface, from jax 0.12.2. It needs nothing of ifrt-py, and floats are 32-bit.
+using Context = ffi::CustomOptions;
+static bool ReadLimit(ffi::Dictionary options, double* limit) {
+  if (!options.contains("clip.limit")) return true;
+  const auto given = options.get<float>("clip.limit");
+  if (given.has_value()) *limit = *given;
+  return given.has_value();
+}
+#else
+// On an older jax, our header finds the options by the run id.
+using Context = ffi::RunId;
+static bool ReadLimit(ffi::RunId run, double* limit) {
+  return ifrt_get_float(run.run_id, "clip.limit", limit) != IFRT_WRONG_TYPE;
+}
+#endif
+
+static ffi::Error Clip(ffi::CtxDecoding<Context>::Type context, ffi::RunId run,
+                       ffi::Buffer<ffi::F32> input, ffi::ResultBuffer<ffi::F32> output) {
   double limit = 1.0;
-  if (ifrt_get_float(run.run_id, "clip.limit", &limit) == IFRT_WRONG_TYPE || !(limit >= 0)) {
+  if (!ReadLimit(context, &limit) || !(limit >= 0)) {
     return ffi::Error::InvalidArgument("clip.limit should be a float of at least 0.0");
   }
   int64_t clipped = 0;
@@ -22,6 +39,9 @@ static ffi::Error Clip(ffi::RunId run, ffi::Buffer<ffi::F32> input,
   return ffi::Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    clip, Clip,
-    ffi::Ffi::Bind().Ctx<ffi::RunId>().Arg<ffi::Buffer<ffi::F32>>().Ret<ffi::Buffer<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(clip, Clip,
+                              ffi::Ffi::Bind()
+                                  .Ctx<Context>()
+                                  .Ctx<ffi::RunId>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
+                                  .Ret<ffi::Buffer<ffi::F32>>());

@@ -1,7 +1,8 @@
 """The private names of jax and jaxlib that making a program needs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +15,16 @@ from jaxlib import _hlo, _jax
 from ifrt_py.system.once import once
 
 _LIFTED: ContextVar[dict[Any, dict[str, Any]] | None] = ContextVar("lifted", default=None)
+
+
+def wrap_execution_options(wrap: Callable[[Any], Any]) -> Any:
+    """Has `jax.execution_options` use `wrap(variable)`, and gives the variable or None."""
+    if not hasattr(jax, "execution_options"):
+        return None
+    module: Any = importlib.import_module("jax._src.execution_options")
+    variable = module.execution_options_context_manager
+    module.execution_options_context_manager = wrap(variable)
+    return variable
 
 
 def without_earlier_traces() -> Any:

@@ -54,7 +54,8 @@ struct Completion {
 struct Shortcut {
   IFRT_FIELDS(bound, inputs, handlers, ordinals, code, probed_code, general_run, times_in_python,
               copy, host_type, array_type, get_aval, get_sharding, get_layout, is_deleted, is_ready,
-              is_profiling, collect_garbage, execute, consume_outputs, consume_token);
+              is_profiling, collect_garbage, execute, consume_outputs, consume_token, swap_options,
+              set_options);
 
   // Gives all the inputs on the device, bound ones first, or None if one needs a closer look.
   [[gnu::flatten]] nb::object Admit(PyObject* const* call, Py_ssize_t count) {
@@ -104,7 +105,7 @@ struct Shortcut {
     const nb::object probe = timed ? Run::New(number, ordinals, Py_None) : nb::object();
     if (timed) IFRT_ATTRIBUTE("probe").Set(launch, probe);
 
-    nb::object results = Call(execute, loaded, admitted, Py_True, run_id);
+    nb::object results = Execute(loaded, admitted, run_id, launch);
     nb::object outputs = Call(consume_outputs, results, handlers);
     const bool ended = timed && Run::Of(probe).RanInsideItsCall();
     if (!ended) {
@@ -118,6 +119,24 @@ struct Shortcut {
 
  private:
   static constexpr unsigned kCallsPerCollection = 16;
+
+  // `jaxlib_api.execute`, on the default stream.
+  nb::object Execute(nb::handle loaded, nb::handle inputs, nb::handle run_id,
+                     nb::handle launch) const {
+    if (swap_options.is_none()) return Call(execute, loaded, inputs, Py_True, run_id);
+    const nb::object options = IFRT_ATTRIBUTE("custom_options").Of(launch);
+    const nb::object outer =
+        Call(swap_options, PyDict_GET_SIZE(options.ptr()) > 0 ? options.ptr() : Py_None);
+    nb::object results;
+    try {
+      results = Call(execute, loaded, inputs, Py_True, run_id);
+    } catch (nb::python_error&) {
+      Call(set_options, outer);
+      throw;
+    }
+    Call(set_options, outer);
+    return results;
+  }
 
   Input& At(Py_ssize_t index) const {
     return Struct<Input>::Of(PyTuple_GET_ITEM(inputs.ptr(), index));

@@ -14,6 +14,7 @@ from ifrt_py.core.errors import CompileError, InvalidArgumentError
 from ifrt_py.core.program import Program
 from ifrt_py.frontends import jax_internals
 from ifrt_py.frontends.jax import nested_jit, tracing
+from ifrt_py.frontends.jax.execution_options import thread_options
 from ifrt_py.frontends.jax.mutation import Mutations
 from ifrt_py.system import user_warnings
 
@@ -34,6 +35,7 @@ def from_jax(
     fn: Callable[..., Any], examples: Sequence[Any], donate_argnums: int | Iterable[int]
 ) -> Program:
     """See `Program.from_jax`."""
+    thread_options()  # for a backend other than XLA's, which does this itself
     if not callable(fn):
         raise InvalidArgumentError(f"fn should be a function, got {type(fn).__name__}")
     donated = (donate_argnums,) if isinstance(donate_argnums, int) else tuple(donate_argnums)

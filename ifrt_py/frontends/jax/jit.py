@@ -22,6 +22,9 @@ def jit(
     """
     import jax
 
+    from ifrt_py.frontends.jax.execution_options import thread_options
+
+    thread_options()  # now, as the first call may be inside a scope of JAX's
     if not isinstance(client, Client | None):
         raise InvalidArgumentError(
             f"client should be a Client from get_client, got {type(client).__name__}"
