@@ -220,3 +220,19 @@ def test_traces_can_be_read_where_warnings_are_errors(python):
             gc.collect()
     """
     assert python(code).split() == ["True"] * 3
+
+
+def test_the_conversions_of_bfloat16_weights_have_their_users_scope_and_line(client):
+    def two_layers(first, second, x):
+        for name, weight in (("first", first), ("second", second)):
+            with jax.named_scope(name):
+                x = jnp.tanh(x @ weight)
+        return x
+
+    args = [np.ones(shape, jnp.bfloat16) for shape in ((256, 512), (512, 256), (1, 1, 256))]
+    exe = client.compile(ifrt.Program.from_jax(two_layers, *args))
+    with ifrt_profiling.trace(client) as trace, ifrt.request("r"):
+        exe(*args).block_until_ready()
+    ops = trace.ops("r")
+    assert {op.source.partition("/")[0] for op in ops} == {"first", "second"}
+    assert all("test_trace.py:" in op.location for op in ops)

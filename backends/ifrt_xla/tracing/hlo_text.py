@@ -5,9 +5,11 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TypeGuard
 
 import attrs
 
+from ifrt_xla import probes
 from ifrt_xla.tracing.frames import Frames, field, unescaped
 from ifrt_xla.tracing.schedule import Schedule
 
@@ -52,7 +54,8 @@ def sources(text: str, paths: Mapping[str, str] | None = None) -> dict[str, Sour
     tables: dict[str, dict[str, str]] = collections.defaultdict(dict)
     members: dict[str, list[Source]] = collections.defaultdict(list)
     found: dict[str, Source] = {}
-    neighbours: dict[str, list[str]] = collections.defaultdict(list)
+    neighbours: dict[str, list[str]] = collections.defaultdict(list)  # operands, and then users
+    only_ops: dict[str, str] = {}  # the one op inside each fusion that has only one
     section, frames = "", None
     for line in text.split("\n"):
         if instruction := _INSTRUCTION.match(line):
@@ -61,7 +64,10 @@ def sources(text: str, paths: Mapping[str, str] | None = None) -> dict[str, Sour
             location, modules = frames.place(field(r"stack_frame_id=(\d+)", line))
             source = Source(_source_name(line, modules), location, _kind(opcode, line))
             if opcode == "fusion":
-                source = _of_fusion(source, members[field(r"calls=%?([\w.-]+)", line)])
+                inside = members[field(r"calls=%?([\w.-]+)", line)]
+                source = _of_fusion(source, inside)
+                if len(kinds := [each.kind for each in inside if each.kind != "parameter"]) == 1:
+                    only_ops[name] = kinds[0]
             found[name] = source
             members[section].append(source)
             for operand in re.findall(r"%([\w.-]+)", line[instruction.end() :].partition(")")[0]):
@@ -72,12 +78,36 @@ def sources(text: str, paths: Mapping[str, str] | None = None) -> dict[str, Sour
         elif line and line != "}":
             computation = _COMPUTATION.match(line)
             section = computation[1] if computation else line
-    return {
-        name: source
-        if "/" in source.name
-        else _placed(source, [found.get(n) for n in neighbours[name]])
-        for name, source in found.items()
-    }
+    return _all_placed(found, neighbours, only_ops)
+
+
+def _all_placed(
+    found: Mapping[str, Source], neighbours: Mapping[str, list[str]], only_ops: Mapping[str, str]
+) -> dict[str, Source]:
+    """Spreads the users' scopes to the ops that the compiler made, the nearest first.
+
+    Such an op may have only others of its kind as neighbours, as a weight's conversion does when
+    XLA has also rewritten the product that takes it.
+    """
+    sources = dict(found)
+    unplaced = {name for name, own in found.items() if "/" not in own.name and not own.location}
+    candidates = set(unplaced)
+    while candidates:
+        placed = {
+            name: _placed(found[name], named, only_ops.get(name, ""))
+            for name in candidates
+            if (named := [s for n in neighbours.get(name, ()) if _is_named(s := sources.get(n))])
+        }
+        sources |= placed
+        unplaced.difference_update(placed)
+        candidates = {n for name in placed for n in neighbours[name] if n in unplaced}
+    return sources
+
+
+def _is_named(source: Source | None) -> TypeGuard[Source]:
+    if source is None or source.kind == "parameter" or source.kind.startswith(probes.PREFIX):
+        return False  # these touch everything, so they say nothing of their neighbours
+    return bool(source.location)
 
 
 def one_of(kernel: str, candidates: Collection[Source]) -> Source:
@@ -95,13 +125,10 @@ def _shared_scope(sources: Iterable[Source]) -> list[str]:
     return [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
 
 
-def _placed(own: Source, neighbours: Iterable[Source | None]) -> Source:
+def _placed(own: Source, named: Sequence[Source], only_op: str) -> Source:
     """An op that the compiler made has no name, so it takes the scope that its neighbours share."""
-    named = [n for n in neighbours if n and n.location and n.kind != "parameter"]
-    if own.location or not named:
-        return own
     scope = _shared_scope(named) or named[-1].name.split("/")[:-1]  # or else its last user's
-    return Source("/".join([*scope, own.name or own.kind]), named[-1].location, own.kind)
+    return Source("/".join([*scope, own.name or only_op or own.kind]), named[-1].location, own.kind)
 
 
 def _of_fusion(own: Source, members: Sequence[Source]) -> Source:
