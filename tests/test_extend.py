@@ -9,7 +9,7 @@ import pytest
 import ifrt_py as ifrt
 from gates import PATIENCE, keyed
 from ifrt_py import extend
-from ifrt_py.runtime.events import accounting
+from ifrt_py.runtime.events import accounting, delivery
 from ifrt_py.runtime.events.recorder import RECORDER
 
 X = np.arange(4, dtype=np.float32)
@@ -132,6 +132,19 @@ def test_a_signal_handler_may_flush_while_its_thread_opens_a_subscription():
     threading.Thread(target=open_and_flush, daemon=True).start()
     assert flushed.wait(PATIENCE)
     stream.close()
+
+
+def test_a_stuck_observer_of_the_process_delays_only_the_first_client_that_closes(monkeypatch):
+    monkeypatch.setattr(delivery, "CLOSE_SECONDS", 0.01)
+    release, clients = threading.Event(), [ifrt.get_client("reference") for _ in range(3)]
+    with extend.subscribe(lambda events: release.wait(PATIENCE)) as stream:
+        with ifrt.request("k"):
+            pass
+        with mock.patch.object(stream._delivery, "wait", wraps=stream._delivery.wait) as wait:
+            for client in clients:
+                client.close()
+        release.set()
+    assert wait.call_count == 1
 
 
 def test_a_subscription_that_is_interrupted_as_it_opens_is_not_left_open():

@@ -46,6 +46,9 @@ class Memory(Devices):
         It is called once for each buffer that `to_device` or `run` returned, on any thread, perhaps
         from the garbage collector or after `close`. It must not block. A buffer that releases
         itself when it is collected needs none of this.
+
+        The buffers that were given to `pending_outputs` are freed too. Buffers are told apart by
+        identity, so a run that gives an argument back must give that very object.
         """
 
     def memory_stats(self, device: Device) -> Mapping[str, int]:

@@ -225,7 +225,7 @@ def get_client(name: str | None = None, **creation_options: Any) -> Client:
 
 
 def default_client() -> Client:
-    """The client that `jit`, `instrument`, ledgers and exporters share when they are given none.
+    """The client that `jit` and `instrument` share when they are given none.
 
     It is `get_client()`, made on first use, and made again if it has been closed.
     """

@@ -336,6 +336,14 @@ def test_a_duration_is_a_measurement(served):
     assert (record.run_ns, record.estimated, record.counters) == (500, False, {"n": 1})
 
 
+def test_a_timing_may_be_a_plain_tuple(served):
+    server, exe, records = served
+    exe(X)
+    now = time.monotonic_ns()
+    server.step(timing=(now, now + 5, None, ()))
+    assert [(record.run_ns, record.estimated) for record in records()] == [(5, False)]
+
+
 @pytest.mark.parametrize("skew", [-1028 * 10**9, 1028 * 10**9])
 def test_the_times_of_another_clock_give_a_duration_and_are_marked(served, skew):
     server, exe, records = served

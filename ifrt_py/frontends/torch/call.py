@@ -12,7 +12,7 @@ class Call(NamedTuple):
     """A call of `forward`, with all in the order of its parameters.
 
     Attributes:
-        names: See `Contents.parameter_names`.
+        names: See `Signature.parameter_names`.
         axes: For each tensor, what `dynamic_shapes` says of its axes.
         flags: The bools that were given by name, which are no inputs of the program.
     """

@@ -55,6 +55,7 @@ class Delivery:
         self._observer, self.hook = observer, hook
         self.client, self.takes_events = client, takes_events
         self.errors = self.dropped = self._offered = self._delivered = 0
+        self._stuck_at: int | None = None
         self.is_closed = False
         self.member: object = None
         self.on_close: Callable[[], object] = lambda: None
@@ -101,6 +102,11 @@ class Delivery:
             delivered = self._delivered
             has_all = self.wait(CLOSE_SECONDS)
         return has_all
+
+    def wait_unless_stuck(self) -> None:
+        """For a client that closes. Only the first of many waits for an observer that is stuck."""
+        if self._stuck_at != self._delivered and not self.wait_while_it_advances():
+            self._stuck_at = self._delivered
 
     def close(self) -> None:
         if self.is_closed or not self._thread.is_alive():

@@ -93,7 +93,7 @@ class Recorder:
             if delivery.client is client:
                 delivery.close()
             elif client is not None and delivery.covers([client]):
-                delivery.wait_while_it_advances()
+                delivery.wait_unless_stuck()
 
     def find_peers(self, delivery: Delivery, member: object) -> list[object]:
         """See `EventStream.find_peers`."""

@@ -116,16 +116,16 @@ class QueuedRequest(abc.ABC):
         """Called just before its caller is woken with `result`. It must bear being repeated."""
 
 
-def shared_failures(jobs: Iterable[Queued], error: BaseException) -> dict[Queued, Error]:
+def shared_failures(requests: Iterable[Queued], error: BaseException) -> dict[Queued, Error]:
     """For an execution that served them all. The text may quote any one's data, so it is logged."""
     logging.getLogger("ifrt_py").error("an execution for several requests failed: %s", error)
     return {
-        job: failure_like(
+        request: failure_like(
             error,
-            f"{job.label} failed in an execution that it shared with other requests; "
+            f"{request.label} failed in an execution that it shared with other requests; "
             "the service's log has the cause",
         )
-        for job in jobs
+        for request in requests
     }
 
 

@@ -11,6 +11,7 @@ import pytest
 import ifrt_py as ifrt
 import ifrt_xla
 from gates import MATRIX, PATIENCE, keyed
+from ifrt_py.runtime.execution import client_state
 from ifrt_py.runtime.execution.client_state import Phase
 from ifrt_py.runtime.execution.state import WAITERS
 from own_backends import X, compiled, toy
@@ -216,3 +217,12 @@ def test_threads_that_start_together_share_one_set_up(python):
         print(*ThreadPoolExecutor(8).map(serve, range(8)), len(registered) == len(set(registered)))
     """
     assert python(code) == "0 1 2 3 4 5 6 7 True\n"
+
+
+def test_a_client_that_is_collected_late_in_the_exit_raises_nothing(monkeypatch):
+    client = ifrt.get_client("reference")
+    client.close()
+    with monkeypatch.context() as late:
+        late.setattr(client_state, "Phase", None)  # as Python does
+        client.runtime.__del__()
+    assert client.runtime not in client_state._dropped
