@@ -11,6 +11,7 @@ from gates import PATIENCE, keyed
 from ifrt_py import extend
 from ifrt_py.runtime.events import accounting, delivery
 from ifrt_py.runtime.events.recorder import RECORDER
+from ifrt_py.system.threads import OwnThread
 
 X = np.arange(4, dtype=np.float32)
 ERRORS = [getattr(ifrt, name) for name in ifrt.__all__ if name.endswith("Error")]
@@ -155,6 +156,35 @@ def test_a_subscription_that_is_interrupted_as_it_opens_is_not_left_open():
     with interruption, pytest.raises(KeyboardInterrupt):
         client.observe(len)
     assert client.runtime.inbox is None
+
+
+def test_an_observers_thread_leaves_if_ctrl_c_comes_as_it_starts(monkeypatch):
+    started = []
+
+    def interrupted(work, name):
+        started.append(OwnThread(work, name))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(delivery, "OwnThread", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        extend.subscribe(len)
+    started[0].join(PATIENCE)
+    assert not started[0].is_alive()
+
+
+def test_a_second_thread_of_the_recorder_takes_no_events(monkeypatch):
+    threads, publish = set(), RECORDER._publish
+
+    def noted(asked):
+        threads.add(threading.get_ident())
+        publish(asked)
+
+    with extend.subscribe(len) as stream:
+        OwnThread(RECORDER._serve, "ifrt-record")  # as after Ctrl-C at the start of the first
+        monkeypatch.setattr(RECORDER, "_publish", noted)
+        for _ in range(50):
+            stream.flush()
+        assert len(threads) == 1
 
 
 def test_an_interrupted_foreign_call_leaves_nothing_to_wait_for():

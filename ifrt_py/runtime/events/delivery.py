@@ -69,7 +69,13 @@ class Delivery:
         """Starts its thread. `close` will call `detach`."""
         self.first_id, self.started_ns = next_id(), time.monotonic_ns()
         self._detach, self._process = detach, os.getpid()
-        self._thread = OwnThread(self._serve, "ifrt-observe")
+        try:
+            self._thread = OwnThread(self._serve, "ifrt-observe")
+        except BaseException:  # Ctrl-C, perhaps once the thread has started
+            with self._lock:
+                self.is_closed = True
+                self._changed.notify_all()
+            raise
 
     @property
     def is_inherited(self) -> bool:

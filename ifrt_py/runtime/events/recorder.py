@@ -58,6 +58,7 @@ class Recorder:
         self._deliveries: tuple[Delivery, ...] = ()
         self._collectors: tuple[Collector, ...] = ()
         self._thread: OwnThread | None = None
+        self._serving = threading.Lock()
         self._endings = Endings()
         self._asked: queue.SimpleQueue[_FlushRequest] = queue.SimpleQueue()
         ENDINGS.reset()
@@ -164,6 +165,10 @@ class Recorder:
     # Its thread
 
     def _serve(self) -> None:
+        with self._serving:  # Ctrl-C can hide that a thread has started, and a second follows
+            self._serve_until_unobserved()
+
+    def _serve_until_unobserved(self) -> None:
         is_last_round = False
         while not is_last_round:
             asked = []
