@@ -10,6 +10,7 @@ CUDA_PACKAGES := $(addsuffix ==0.11.2,jax jax-cuda13-plugin jax-cuda13-pjrt) nvi
 CUDA_PACKAGES += nanobind scikit-build-core pytest-timeout pytest-xdist
 TORCH_PACKAGES := $(TORCH) "transformers>=5" pytest-timeout
 CLANG_PACKAGES := flatbuffers psutil pytest-timeout
+NEWEST_PACKAGES := "jax>=0.12.2,<0.13" equinox flatbuffers flax psutil pytest-timeout pytest-xdist
 CLANG_TESTS := $(RUNTIME_TESTS) tests/onnx_backend/test_calls.py $(addprefix tests/xla/,packing test_instrument.py test_options_inside.py)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
@@ -17,7 +18,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo serve chat test test-long test-pure test-iree lint bench
-.PHONY: test-install soak fuzz sanitize test-clang matrix test-transformers test-cuda gpu-check
+.PHONY: test-install soak fuzz sanitize test-clang test-newest matrix test-transformers test-cuda gpu-check
 .PHONY: onnx-demo test-torch bench-torch test-onnx-nodes
 
 help: ## List these commands
@@ -85,6 +86,15 @@ sanitize: ## Run the native code under AddressSanitizer and ThreadSanitizer
 
 test-clang: .venv-clang/installed ## Build the extensions with clang, and run the tests that use them
 	.venv-clang/bin/python -m pytest -m "not slow and not model" $(or $(ARGS),$(CLANG_TESTS))
+
+# Apart from the rest, as the newest jax needs a newer Python.
+.venv-newest/installed: pyproject.toml $(NATIVE)
+	$(NEWER_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --editable ".[onnx,prometheus,testing]" $(NEWEST_PACKAGES) $(INSTALL_ARGS)
+	@touch $@
+
+test-newest: .venv-newest/installed ## Run the runtime's and XLA's tests on the newest jax (needs NEWER_PYTHON)
+	$(subst $(BIN),.venv-newest/bin,$(PYTEST)) -m "not slow and not model" $(RUNTIME_TESTS) tests/runtime/test_jit.py tests/xla --ignore tests/xla/packing $(ARGS)
 
 matrix: ## Run the tests on each supported jax (needs python3.11 and NEWER_PYTHON)
 	$(MAKE) test VENV=.venv-jax0.10 PYTHON=python3.11 INSTALL_ARGS='"jax==0.10.2"'

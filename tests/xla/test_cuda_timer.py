@@ -169,6 +169,7 @@ def stand_in(library, monkeypatch):
             gpus.advance(3 * MS)
             time.sleep(max(gpus.now - time.monotonic_ns(), 0) / 1e9)
 
+    monkeypatch.setattr(cuda, "time", types.SimpleNamespace(monotonic_ns=lambda: gpus.now))
     monkeypatch.setattr(timer, "timed_launch", timed_launch)
     with ifrt.Client(Timed) as client:
         yield client

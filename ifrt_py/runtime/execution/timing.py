@@ -34,7 +34,7 @@ def finish_timed(executions: Sequence[Execution]) -> None:
 
 
 def best_timing(execution: Execution) -> Timing:
-    """The times of a finished execution. They lie between its call and its end."""
+    """The times of a finished execution. They lie between its call and about its end."""
     timing, called, finished = _reported(execution), execution.called_ns, execution.finished_ns
     assert finished is not None
     if timing.start_ns and timing.end_ns:
@@ -52,7 +52,7 @@ def best_timing(execution: Execution) -> Timing:
 def _within(timing: Timing, called: int, finished: int) -> Timing:
     """For times that cannot be true here. Of another clock's, only the duration can be used."""
     if called - _SLACK_NS <= timing.start_ns <= timing.end_ns <= finished + _SLACK_NS:
-        return timing._replace(start_ns=called, end_ns=max(timing.end_ns, called))
+        return timing._replace(start_ns=called, end_ns=called + timing.end_ns - timing.start_ns)
     start = max(finished - max(timing.end_ns - timing.start_ns, 0), called)
     return Timing(start, finished, timing.counters, is_estimate=True)
 
