@@ -1,7 +1,8 @@
 """Runs the opinfos' samples on a backend."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -10,12 +11,14 @@ import numpy as np
 
 from ifrt_py import Client, Program
 from ifrt_py.testing import closeness
-from ifrt_py.testing.opinfos import OpInfo, Sample, all_opinfos, foreach_opinfos
-from ifrt_py.testing.report import CaseId, Outcome, judge
+from ifrt_py.testing.opinfos import Large, OpInfo, Sample, all_opinfos, foreach_opinfos
+from ifrt_py.testing.opinfos.core import Size
+from ifrt_py.testing.report import CaseId, Outcome, judge, smallest_failures
 from ifrt_py.testing.subject import Subject
 
 _PATIENCE_SECONDS = 120
 _FEW_CASES = 12
+_MOST_SHOWN = 64
 
 
 @attrs.frozen
@@ -25,10 +28,16 @@ class Case:
     info: OpInfo
     dtype: str
     sample: Sample
+    slack: float
 
     @property
     def test(self) -> CaseId:
         return CaseId(self.info.name, self.dtype, self.sample.name)
+
+    @property
+    def size(self) -> int:
+        """How many elements its operands have."""
+        return sum(np.size(x) for x in jax.tree.leaves(self.sample.args))
 
     def failure(self, outputs: Any) -> AssertionError | None:
         """What is wrong with the backend's `outputs`, with the call that gave them."""
@@ -37,12 +46,12 @@ class Case:
             results = jax.tree.leaves(self.info.reference(*args, **self.sample.kwargs))
             for index, (actual, result) in enumerate(zip(outputs, results, strict=True)):
                 expected = np.asarray(result).astype(actual.dtype)
-                allowed = self.info.slack * closeness.tolerance(actual.dtype)
+                allowed = self.slack * closeness.tolerance(actual.dtype)
                 if problem := closeness.mismatch(actual, expected, allowed):
-                    return AssertionError(
-                        f"output {index} {problem}\ncall: {self._call()}\n"
-                        f"expected: {_shown(expected)}\nactual: {_shown(actual)}"
-                    )
+                    lines = [f"output {index} {problem}", f"call: {self._call()}"]
+                    if actual.size <= _MOST_SHOWN:
+                        lines += [f"expected: {_shown(expected)}", f"actual: {_shown(actual)}"]
+                    return AssertionError("\n".join(lines))
         return None
 
     def _call(self) -> str:
@@ -50,27 +59,48 @@ class Case:
         return f"{self.info.name}({', '.join([*map(_shown, self.sample.args), *keywords])})"
 
 
-def all_cases(quick: bool) -> list[Case]:
-    """Every case, or for a quick run the first of each op."""
-    limit = 1 if quick else None
+@attrs.frozen
+class PlannedCase:
+    """A case by name. All the large ones together would take a gigabyte, so each is made late."""
+
+    test: CaseId
+    make: Callable[[], Case]
+
+
+def all_cases(quick: bool) -> list[PlannedCase]:
+    """Every case, or for a quick run the first of each op and a few large ones."""
     return [
-        Case(info, dtype, sample)
+        case
         for info in (*all_opinfos, *foreach_opinfos)
-        for dtype in info.dtypes[:limit]
-        for sample in info.samples_for(dtype)[:limit]
+        for dtype in info.dtypes[: 1 if quick else None]
+        for case in _cases_of(info, dtype, quick)
     ]
+
+
+def _cases_of(info: OpInfo, dtype: str, quick: bool) -> Iterator[PlannedCase]:
+    def large_case(large: Large, size: Size) -> Case:
+        slack = info.slack if large.slack is None else large.slack
+        return Case(info, dtype, large.sample_at(size, dtype), slack)
+
+    for sample in info.samples_for(dtype)[: 1 if quick else None]:
+        test = CaseId(info.name, dtype, sample.name)
+        yield PlannedCase(test, functools.partial(Case, info, dtype, sample, info.slack))
+    for large, size in info.large_for(dtype):
+        test = CaseId(info.name, dtype, large.name_at(size))
+        if not quick or test.sample == info.quick:
+            yield PlannedCase(test, functools.partial(large_case, large, size))
 
 
 @attrs.frozen(eq=False)
 class Batch:
     """The cases of one op, or of a few small ones. They share a program, as compiling is slow."""
 
-    cases: tuple[Case, ...]
+    planned: tuple[PlannedCase, ...]
 
     @staticmethod
-    def by_op(cases: Iterable[Case]) -> list["Batch"]:
-        batches: list[list[Case]] = []
-        for _, group in itertools.groupby(cases, lambda case: case.info.name):
+    def by_op(cases: Iterable[PlannedCase]) -> list["Batch"]:
+        batches: list[list[PlannedCase]] = []
+        for _, group in itertools.groupby(cases, lambda case: case.test.name):
             own = list(group)
             if batches and len(batches[-1]) + len(own) <= _FEW_CASES:
                 batches[-1] += own
@@ -80,16 +110,34 @@ class Batch:
 
     @property
     def tests(self) -> list[CaseId]:
-        return [case.test for case in self.cases]
+        return [case.test for case in self.planned]
+
+    def make_cases(self) -> list[Case]:
+        return [case.make() for case in self.planned]
 
     def run(self, subject: Subject) -> list[Outcome]:
         """Each case's outcome. Those in gaps run alone, as they are expected to spoil a program."""
-        gaps = {test: subject.gap(test) for test in self.tests}
-        groups = [[case] for case in self.cases if gaps[case.test]]
-        groups.append([case for case in self.cases if not gaps[case.test]])
+        cases, gaps = self.make_cases(), {test: subject.gap(test) for test in self.tests}
+        together = [case for case in cases if not gaps[case.test]]
+        groups = [*([case] for case in cases if gaps[case.test]), together]
         with subject.client() as client:
             failures = dict(pair for group in groups if group for pair in _failures(client, group))
-        return [judge(test, failures[test], gaps[test]) for test in self.tests]
+            outcomes = {
+                c.test: attrs.evolve(judge(c.test, failures[c.test], gaps[c.test]), size=c.size)
+                for c in cases
+            }
+            # The report shows these with a command, which has to fail again.
+            for shown in smallest_failures(outcomes[case.test] for case in together):
+                alone = [case for case in together if case.test == shown.test]
+                if len(together) > 1 and not dict(_failures(client, alone))[shown.test]:
+                    outcomes[shown.test] = _needing(together, shown)
+        return list(outcomes.values())
+
+
+def _needing(others: Sequence[Case], outcome: Outcome) -> Outcome:
+    advice = "It passes alone, so look at how the ops of one program share memory or fuse."
+    ops = tuple(dict.fromkeys(case.info.name for case in others))
+    return attrs.evolve(outcome, detail=f"{outcome.detail}\n{advice}", rerun_with=ops)
 
 
 def _failures(client: Client, cases: Sequence[Case]) -> Iterator[tuple[CaseId, Exception | None]]:
@@ -131,6 +179,10 @@ def _execute(client: Client, cases: Sequence[Case]) -> Any:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"[:200]
     if not isinstance(value, np.ndarray):
         return repr(value)[:200]
-    return " ".join(np.array2string(closeness.widest(value), separator=", ", threshold=64).split())
+    if value.size > _MOST_SHOWN:
+        return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+    return " ".join(np.array2string(closeness.widest(value), separator=", ").split())

@@ -38,11 +38,18 @@ class Status(enum.StrEnum):
 
 @attrs.frozen
 class Outcome:
-    """One test's status, with what went wrong or the reason of its gap."""
+    """One test's status, with what went wrong or the reason of its gap.
+
+    Attributes:
+        size: For an op's case, how many elements its operands have.
+        rerun_with: The ops whose cases must run with it, if it does not fail alone.
+    """
 
     test: CaseId
     status: Status
     detail: str = ""
+    size: int = 0
+    rerun_with: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -66,12 +73,19 @@ def judge(test: CaseId, failure: Exception | None, gap: Gap | None) -> Outcome:
     return Outcome(test, Status.FAILED, "\n".join(lines))
 
 
+def smallest_failures(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    """For each op or other test that failed, the failure with the fewest elements."""
+    failed = _grouped((o.test.name, o) for o in outcomes if o.status is Status.FAILED)
+    return [min(own, key=lambda outcome: outcome.size) for own in failed.values()]
+
+
 @attrs.frozen(repr=False)
 class Report:
     """The outcomes of one run. `str` gives the text that `ifrt conformance` prints."""
 
     backend: str
     outcomes: tuple[Outcome, ...]
+    quick: bool = False
 
     @property
     def ok(self) -> bool:
@@ -84,7 +98,13 @@ class Report:
 
     def command(self, test: CaseId) -> str:
         """The shell command that repeats one test."""
-        return shlex.join(["ifrt", "conformance", self.backend, "--only", str(test)])
+        others = next((o.rerun_with for o in self.outcomes if o.test == test), ())
+        words = ["ifrt", "conformance", self.backend]
+        if self.quick and (others or not test.dtype):  # It chooses the cases, or random examples.
+            words.append("--quick")
+        for pattern in others or [str(test)]:
+            words += ["--only", pattern]
+        return shlex.join(words)
 
     def to_json(self) -> dict[str, Any]:
         """The report in JSON's types."""
@@ -112,10 +132,12 @@ class Report:
         return f"<Report on {self.backend!r}: {_counts(self.outcomes)}>"
 
     def _failures(self) -> Iterator[str]:
-        for outcome in self.outcomes:
-            if not outcome.ok:
-                yield f"{outcome.status.upper()} {outcome.test}"
-                yield textwrap.indent(f"{outcome.detail}\n$ {self.command(outcome.test)}", "    ")
+        failed = collections.Counter(o.test.name for o in self.with_status(Status.FAILED))
+        for outcome in (*smallest_failures(self.outcomes), *self.with_status(Status.CLOSED_GAP)):
+            count = failed[outcome.test.name] if outcome.status is Status.FAILED else 1
+            among = f", the smallest of {count} that fail" if count > 1 else ""
+            yield f"{outcome.status.upper()} {outcome.test}{among}"
+            yield textwrap.indent(f"{outcome.detail}\n$ {self.command(outcome.test)}", "    ")
 
     def _by_op(self, every_op: bool) -> Iterator[str]:
         for name, outcomes in _grouped((o.test.name, o) for o in self.outcomes).items():

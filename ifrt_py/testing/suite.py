@@ -34,7 +34,7 @@ def run(
 
     Args:
         backend: Its name, as for `get_client`.
-        quick: Take each op's first sample in its first dtype, and fewer random examples.
+        quick: Take each op's first sample, a few large ones, and fewer random examples.
         only: Patterns that choose tests: `"runtime"`, `"ops"`, `"delivery"`, `"add"`, `"*/int8"`.
         progress: Called with each batch of outcomes, and the number of tests in all.
         creation_options: Passed to `get_client`.
@@ -58,7 +58,7 @@ def run(
         note(pool.map(lambda batch: batch.run(subject), batches))
     finally:
         pool.shutdown(cancel_futures=True)
-    return Report(backend, tuple(outcomes))
+    return Report(backend, tuple(outcomes), quick)
 
 
 def collect(subject: Subject, only: Sequence[str] = ()) -> tuple[Sequence[Unit], Sequence[Unit]]:

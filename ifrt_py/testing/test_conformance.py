@@ -40,7 +40,7 @@ def _outcomes(subject: Subject, unit: Unit) -> list[Outcome]:
 def test_conforms(subject: Subject, unit: Unit, name_and_dtype: tuple[str, str]) -> None:
     """The backend passes, or fails exactly as it declares."""
     outcomes = (o for o in _outcomes(subject, unit) if o.test[:2] == name_and_dtype)
-    report = Report(subject.name, tuple(outcomes))
+    report = Report(subject.name, tuple(outcomes), subject.quick)
     if not report.ok:
         pytest.fail(str(report), pytrace=False)
     for gap in report.with_status(Status.GAP):

@@ -178,13 +178,16 @@ def test_a_convolution_and_a_loop_are_matched(tmp_path):
 
 
 BATCHES = op_cases.Batch.by_op(
-    c for c in op_cases.all_cases(False) if c.info.name not in NEED_A_DEVICE
+    case
+    for case in op_cases.all_cases(False)
+    # For large arrays XLA may ask the device which kernel is the fastest.
+    if case.test.name not in NEED_A_DEVICE and not case.test.sample.startswith("large_")
 )
 
 
-@pytest.mark.parametrize("batch", BATCHES, ids=lambda batch: batch.cases[0].info.name)
+@pytest.mark.parametrize("batch", BATCHES, ids=lambda batch: batch.tests[0].name)
 def test_an_op_case_compiles_in_full_precision_and_no_launch_gets_a_wrong_source(batch, tmp_path):
-    text, launches = launches_of(op_cases.program_of(batch.cases), tmp_path)
+    text, launches = launches_of(op_cases.program_of(batch.make_cases()), tmp_path)
     for product in re.findall(
         r"= [fc]\d+\[.* (?:dot|convolution)\(.*",
         next(tmp_path.glob("*.before_optimizations.txt")).read_text(),

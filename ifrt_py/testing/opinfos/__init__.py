@@ -2,7 +2,7 @@
 
 from ifrt_py.testing.opinfos.binary import binary_opinfos
 from ifrt_py.testing.opinfos.control_flow import control_flow_opinfos
-from ifrt_py.testing.opinfos.core import Maker, OpInfo, Sample
+from ifrt_py.testing.opinfos.core import Large, Maker, OpInfo, Sample
 from ifrt_py.testing.opinfos.foreach import foreach_opinfos
 from ifrt_py.testing.opinfos.indexing import indexing_opinfos
 from ifrt_py.testing.opinfos.linalg import linalg_opinfos
@@ -22,4 +22,4 @@ all_opinfos: list[OpInfo] = [
     *misc_opinfos,
 ]
 
-__all__ = ["Maker", "OpInfo", "Sample", "all_opinfos", "foreach_opinfos"]
+__all__ = ["Large", "Maker", "OpInfo", "Sample", "all_opinfos", "foreach_opinfos"]

@@ -11,34 +11,49 @@ from scipy import special
 from ifrt_py.testing.opinfos.core import (
     ALL,
     BITS,
+    EVERY_EDGE,
     EXACT,
     FLOATS,
     INEXACT,
     INTEGERS,
+    MATRICES,
     NUMBERS,
     REALS,
     WIDE_FLOATS,
+    Large,
     Maker,
     OpInfo,
     Sample,
+    also,
     elementwise,
+    operands,
 )
 
-anywhere = elementwise((-4, 4), (-4, 4))
-any_bits = elementwise((-120, 120), (-120, 120))
+whole_range = Large("any_bits", [1025], lambda make, n: (make.any_bits(n), make.any_bits(n)))
+anywhere = also(elementwise((-4, 4), (-4, 4)), whole_range, dtypes=INTEGERS)
+any_bits = also(elementwise((-120, 120), (-120, 120)), whole_range, dtypes=INTEGERS)
 # The specification leaves integer division by zero open, so the suite does not ask.
-divisions = elementwise((-100, 100), (1, 9), extremes=False)
+divisions = also(
+    elementwise((-100, 100), (1, 9), extremes=False),
+    Large("any_bits", [1025], lambda make, n: (make.any_bits(n), make(n, low=1, high=100))),
+    dtypes=INTEGERS,
+)
 
 
-def broadcasts(make: Maker) -> Iterator[Sample]:
+def broadcasts(make: Maker) -> Iterator[Sample | Large]:
     yield from anywhere(make)
     yield Sample("broadcast", make(4, 1, 3), make(5, 1))
+    yield Large("broadcast", MATRICES, lambda make, m, n: (make(m, 1), make(n)))
 
 
-def shifts(make: Maker) -> Iterator[Sample]:
+def shifts(make: Maker) -> Iterator[Sample | Large]:
     yield from elementwise((-120, 120), (0, 7), extremes=False)(make)
     values = make.extremes()
     yield Sample("last_bit", values, make.of([8 * values.itemsize - 1] * len(values)))
+    last_bit = 8 * values.itemsize - 1
+    yield Large(
+        "any_bits", [1025], lambda make, n: (make.any_bits(n), make(n, low=0, high=last_bit))
+    )
 
 
 def shift_right_as(kind: str) -> Any:
@@ -50,7 +65,14 @@ def shift_right_as(kind: str) -> Any:
 
 
 binary_opinfos = [
-    OpInfo("add", jnp.add, np.add, ALL, broadcasts),
+    OpInfo(
+        "add",
+        jnp.add,
+        np.add,
+        ALL,
+        also(broadcasts, Large("vector", EVERY_EDGE, operands((-4, 4), (-4, 4)))),
+        quick="large_broadcast_259x257",
+    ),
     OpInfo("and", lax.bitwise_and, np.bitwise_and, BITS, any_bits),
     OpInfo("atan2", lax.atan2, np.arctan2, FLOATS, anywhere),
     OpInfo(
@@ -64,7 +86,7 @@ binary_opinfos = [
     OpInfo("copysign", jnp.copysign, np.copysign, FLOATS, anywhere, EXACT),
     OpInfo("divide", lax.div, np.divide, INEXACT, elementwise((-4, 4), (0.5, 4))),
     OpInfo("divide_floor", jnp.floor_divide, np.floor_divide, INTEGERS, divisions),
-    OpInfo("divide_truncate", lax.div, lambda x, y: np.trunc(x / y), INTEGERS, divisions),
+    OpInfo("divide_truncate", lax.div, lambda x, y: (x - np.fmod(x, y)) // y, INTEGERS, divisions),
     OpInfo("eq", lax.eq, np.equal, ALL, anywhere),
     OpInfo("ge", lax.ge, np.greater_equal, REALS, anywhere),
     OpInfo("gt", lax.gt, np.greater, REALS, anywhere),

@@ -10,15 +10,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ifrt_py.testing.opinfos.core import Maker, OpInfo, Sample
+from ifrt_py.testing.opinfos.core import SOME_EDGES, SUMS, Large, Maker, OpInfo, Sample
 
 SHAPES = [(3, 2), (), (5,), (0, 2), (1, 1, 4)]
 
 
 def foreach(name: str, op: Callable[..., Any], reference: Callable[..., Any], lists: int) -> OpInfo:
-    def samples(make: Maker) -> Iterator[Sample]:
+    def arrays(make: Maker, *lengths: int) -> tuple[Any, ...]:
+        return tuple([make.terms(n, depth=n) for n in lengths] for _ in range(lists))
+
+    def samples(make: Maker) -> Iterator[Sample | Large]:
         for sample, shapes in (("mixed_shapes", SHAPES), ("many", [(2,)] * 24)):
             yield Sample(sample, *([make(*shape) for shape in shapes] for _ in range(lists)))
+        yield Large("mixed_lengths", [SOME_EDGES], arrays, SUMS)
 
     return OpInfo(
         f"foreach_{name}",

@@ -12,6 +12,7 @@ from scipy import special
 from ifrt_py.testing.opinfos.core import (
     BITS,
     COMPLEX,
+    EVERY_EDGE,
     EXACT,
     FLOATS,
     INEXACT,
@@ -19,25 +20,39 @@ from ifrt_py.testing.opinfos.core import (
     NUMBERS,
     SIGNED,
     WIDE_FLOATS,
+    Large,
     Maker,
     OpInfo,
     Sample,
+    Samples,
+    also,
     elementwise,
+    operands,
 )
 
 anywhere = elementwise((-4, 4))
 finite = elementwise((-4, 4), extremes=False)
 positive = elementwise((0.1, 8))
 inside_unit = elementwise((-0.9, 0.9))
-any_bits = elementwise((-120, 120))
+any_bits = also(
+    elementwise((-120, 120)),
+    Large("any_bits", [1025], lambda make, n: (make.any_bits(n),)),
+    dtypes=INTEGERS,
+)
+every_length = also(anywhere, Large("vector", EVERY_EDGE, operands((-4, 4))), dtypes=["float32"])
 
 
-def halves(make: Maker) -> Iterator[Sample]:
+def and_far(samples: Samples, low: float, high: float) -> Samples:
+    """Adds arguments far from zero, where a short polynomial or an inner `exp` goes wrong."""
+    return also(samples, Large("far", [1025], operands((low, high))), dtypes=["float32"])
+
+
+def halves(make: Maker) -> Iterator[Sample | Large]:
     yield from anywhere(make)
     yield Sample("ties", make.of([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5]))
 
 
-def gamma_arguments(make: Maker) -> Iterator[Sample]:
+def gamma_arguments(make: Maker) -> Iterator[Sample | Large]:
     yield from elementwise((0.1, 8), extremes=False)(make)
     yield Sample("negative", make.of([-0.25, -1.25, -2.75, np.nan]))
 
@@ -65,16 +80,18 @@ unary_opinfos = [
     OpInfo("ceil", lax.ceil, np.ceil, FLOATS, anywhere, EXACT),
     OpInfo("clz", lax.clz, count_leading_zeros, INTEGERS, any_bits),
     OpInfo("conj", jnp.conj, np.conj, COMPLEX, anywhere, EXACT),
-    OpInfo("cos", lax.cos, np.cos, INEXACT, anywhere),
+    OpInfo("cos", lax.cos, np.cos, INEXACT, and_far(anywhere, -1e4, 1e4)),
     OpInfo("cosh", lax.cosh, np.cosh, FLOATS, anywhere),
     OpInfo("digamma", lax.digamma, special.digamma, WIDE_FLOATS, gamma_arguments),
-    OpInfo("erf", lax.erf, special.erf, FLOATS, anywhere),
+    OpInfo("erf", lax.erf, special.erf, FLOATS, and_far(anywhere, -100, 100)),
     OpInfo("erf_inv", lax.erf_inv, special.erfinv, FLOATS, inside_unit),
     OpInfo("erfc", lax.erfc, special.erfc, FLOATS, anywhere),
-    OpInfo("exp", lax.exp, np.exp, INEXACT, anywhere),
+    OpInfo(
+        "exp", lax.exp, np.exp, INEXACT, and_far(every_length, -80, 80), quick="large_vector_65537"
+    ),
     OpInfo("exp2", lax.exp2, np.exp2, FLOATS, anywhere),
     OpInfo("expm1", lax.expm1, np.expm1, FLOATS, anywhere),
-    OpInfo("floor", lax.floor, np.floor, FLOATS, anywhere, EXACT),
+    OpInfo("floor", lax.floor, np.floor, FLOATS, and_far(anywhere, -1e10, 1e10), EXACT),
     OpInfo(
         "gelu",
         lambda x: jax.nn.gelu(x, approximate=False),
@@ -89,10 +106,10 @@ unary_opinfos = [
     OpInfo("is_inf", jnp.isinf, np.isinf, FLOATS, anywhere),
     OpInfo("is_nan", jnp.isnan, np.isnan, FLOATS, anywhere),
     OpInfo("lgamma", lax.lgamma, special.gammaln, WIDE_FLOATS, gamma_arguments),
-    OpInfo("log", lax.log, np.log, INEXACT, positive),
+    OpInfo("log", lax.log, np.log, INEXACT, and_far(positive, 1, 1e30)),
     OpInfo("log1p", lax.log1p, np.log1p, FLOATS, positive),
     OpInfo("log2", jnp.log2, np.log2, FLOATS, positive),
-    OpInfo("logistic", lax.logistic, special.expit, FLOATS, anywhere),
+    OpInfo("logistic", lax.logistic, special.expit, FLOATS, and_far(anywhere, -200, 200)),
     OpInfo("neg", lax.neg, np.negative, INEXACT + SIGNED, anywhere, EXACT),
     OpInfo("not", lax.bitwise_not, np.invert, BITS, any_bits),
     OpInfo(
@@ -118,12 +135,12 @@ unary_opinfos = [
     OpInfo("sign", lax.sign, np.sign, INEXACT + SIGNED, anywhere),
     OpInfo("signbit", jnp.signbit, np.signbit, FLOATS, anywhere),
     OpInfo("silu", jax.nn.silu, lambda x: x * special.expit(x), FLOATS, finite),
-    OpInfo("sin", lax.sin, np.sin, INEXACT, anywhere),
+    OpInfo("sin", lax.sin, np.sin, INEXACT, and_far(anywhere, -1e4, 1e4)),
     OpInfo("sinh", lax.sinh, np.sinh, FLOATS, anywhere),
     OpInfo("softplus", jax.nn.softplus, lambda x: np.logaddexp(x, 0), FLOATS, anywhere),
-    OpInfo("sqrt", lax.sqrt, np.sqrt, INEXACT, positive),
+    OpInfo("sqrt", lax.sqrt, np.sqrt, INEXACT, and_far(positive, 1, 1e30)),
     OpInfo("square", lax.square, np.square, NUMBERS, anywhere),
     OpInfo("tan", lax.tan, np.tan, FLOATS, elementwise((-1.3, 1.3))),
-    OpInfo("tanh", lax.tanh, np.tanh, INEXACT, elementwise((-1.2, 1.2))),
+    OpInfo("tanh", lax.tanh, np.tanh, INEXACT, and_far(elementwise((-1.2, 1.2)), -100, 100)),
     OpInfo("trunc", jnp.trunc, np.trunc, FLOATS, halves, EXACT),
 ]
