@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo serve chat test test-long test-pure test-iree lint bench
 .PHONY: test-install soak fuzz sanitize test-clang test-newest matrix test-transformers test-cuda gpu-check
-.PHONY: onnx-demo test-torch bench-torch test-onnx-nodes
+.PHONY: onnx-demo test-torch bench-torch test-onnx-nodes planted-bugs
 
 help: ## List these commands
 	@grep -hE '^[a-z-]+:.*##' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 18
@@ -53,6 +53,9 @@ test-pure: $(VENV)/installed-dev ## Run the runtime's tests without the C++ exte
 
 test-iree: $(VENV)/installed-dev ## Run every op case on IREE, of which `test` takes a sample
 	IFRT_THOROUGH=1 $(BIN)/python -m pytest tests/iree $(ARGS)
+
+planted-bugs: $(VENV)/installed-dev ## Plant bugs in a backend, and see that the suite catches each (ARGS=matmul)
+	PYTHONPATH=tests $(BIN)/python -m planted_bugs $(ARGS)
 
 lint: $(VENV)/installed-dev ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

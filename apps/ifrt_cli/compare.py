@@ -1,6 +1,8 @@
 """`ifrt compare`."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +13,12 @@ import numpy as np
 import ifrt_py as ifrt
 from ifrt_cli import array_files, parameters, trust
 from ifrt_cli.display import Progress, echo_json, json_option
+from ifrt_py.core import dimensions
 from ifrt_py.core.array import HostArray
+from ifrt_py.testing.comparison import Compile, first_difference
+
+_OPEN_SIZE = 3  # Of random inputs. A size of 1 would hide mistakes in strides and broadcasts.
+_PLAIN_ONNX = {"providers": "cpu", "optimization_level": "disabled"}
 
 
 @click.command("compare")
@@ -23,7 +30,7 @@ from ifrt_py.core.array import HostArray
     multiple=True,
     required=True,
     metavar="NAME",
-    help="Give it twice, or once to compare with 'reference'.",
+    help="Give it twice, or once to compare with 'reference' (ONNX: plain 'onnxruntime').",
 )
 @parameters.input_option
 @click.option("--seed", type=click.IntRange(0), default=0, help="For the inputs, if none is given.")
@@ -57,21 +64,19 @@ def command(
     """
     if len(backends) > 2:
         raise click.UsageError(f"--backend names two backends, got {len(backends)}")
-    names = (*backends, "reference")[:2]
     program = parameters.load_program(path, arrays := array_files.read(input_paths))
     if not is_trusted:
         trust.check(program, path)
-    from ifrt_py.frontends.stablehlo.payload import StableHloPayload
-
-    if not isinstance(program.payload, StableHloPayload):
-        raise ifrt.UnimplementedError(
-            f"{program.name} is ONNX, and compare takes only StableHLO; use ifrt run instead"
-        )
-    from ifrt_py.testing.comparison import first_difference
-
+    is_onnx = program.format == "onnx"
+    names = [*backends, "onnxruntime" if is_onnx else "reference"][:2]
     inputs = array_files.as_inputs(program, arrays) if input_paths else _random(program, seed)
     with contextlib.ExitStack() as stack:
-        first, second = (stack.enter_context(ifrt.get_client(name)) for name in names)
+        clients = [stack.enter_context(ifrt.get_client(name)) for name in names]
+        first: Compile = clients[0].compile
+        second: Compile = clients[1].compile
+        labels = list(names)
+        if is_onnx and len(backends) == 1:
+            second, labels[1] = functools.partial(_compile_plainly, clients[1]), f"plain {names[1]}"
         progress = stack.enter_context(Progress("comparing the outputs"))
 
         def show(done: int, total: int) -> None:
@@ -85,19 +90,39 @@ def command(
         echo_json({"backends": names, "agree": found is None, "first_difference": difference})
     else:
         verdict = f"differ at {found}" if found else f"agree on {program.name}"
-        click.echo(f"{names[0]} and {names[1]} {verdict}")
+        click.echo(f"{labels[0]} and {labels[1]} {verdict}")
     context.exit(0 if found is None else 1)
+
+
+def _compile_plainly(client: ifrt.Client, program: ifrt.Program) -> ifrt.LoadedExecutable:
+    """On the CPU and node by node, whatever the options that the other side runs with."""
+    before = ifrt.get_options(client.name, list(_PLAIN_ONNX))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "option .* has no effect on")
+        ifrt.set_options(client.name, _PLAIN_ONNX)
+        try:
+            return client.compile(program)
+        finally:
+            ifrt.set_options(client.name, before)
 
 
 def _random(program: ifrt.Program, seed: int) -> list[HostArray]:
     """Normal floats, and integers that are small enough to serve as indices or masks."""
     random = np.random.default_rng(seed)
 
+    # ONNX refuses an index that StableHLO would clamp, and BERT has two token types.
+    integers = 2 if program.format == "onnx" else 4
+
     def draw(spec: ifrt.ArraySpec) -> HostArray:
+        if spec.shape == dimensions.ANY_RANK or spec.dtype.kind in "OT":
+            raise ifrt.InvalidArgumentError(
+                f"{program.name}: cannot make random values for {spec}; give them with --input"
+            )
+        shape = [size if isinstance(size, int) else _OPEN_SIZE for size in spec.shape]
         if "float" in spec.dtype.name:
-            return random.standard_normal(spec.shape)
+            return random.standard_normal(shape)
         if spec.dtype.kind == "c":
-            return random.standard_normal(spec.shape) + 1j * random.standard_normal(spec.shape)
-        return random.integers(0, 2 if spec.dtype.kind == "b" else 4, spec.shape)
+            return random.standard_normal(shape) + 1j * random.standard_normal(shape)
+        return random.integers(0, 2 if spec.dtype.kind == "b" else integers, shape)
 
     return [np.asarray(draw(spec)).astype(spec.dtype) for spec in program.inputs]

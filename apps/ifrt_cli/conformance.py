@@ -10,12 +10,12 @@ from ifrt_py import testing
 
 @click.command("conformance")
 @click.argument("backend")
-@click.option("--quick", is_flag=True, help="Take one case of each op, and fewer random examples.")
+@click.option("--quick", is_flag=True, help="Take a few cases, and fewer random examples.")
 @click.option(
     "--only",
     multiple=True,
     metavar="PATTERN",
-    help="Choose tests: runtime, ops, delivery, add, 'log*', '*/int8', add/float32/scalar.",
+    help="Choose tests: runtime, ops, models, delivery, add, 'log*', '*/int8', add/float32/scalar.",
 )
 @click.option("--verbose", "-v", is_flag=True, help="Also list the ops that passed in every dtype.")
 @json_option

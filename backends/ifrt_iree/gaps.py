@@ -21,7 +21,12 @@ GAPS = (
         except_samples="no_rows",
     ),
     Gap("max_pool_gradient", "IREE does not compile select_and_scatter with overlapping windows"),
+    Gap(
+        "argsort",
+        "IREE puts the keys that a sort does not return on a stack of 32 KiB",
+        samples="large_vector_*",
+    ),
     Gap("rfft", "IREE transforms only in float32", dtypes="float64"),
     Gap("fft2", "IREE transforms one dimension only"),
-    Gap("fft rfft", "IREE transforms only lengths that are powers of two", samples="odd"),
+    Gap("fft rfft", "IREE transforms only lengths that are powers of two", samples="*odd*"),
 )

@@ -29,6 +29,7 @@ def prepared_text(program: Program) -> str:
         module, "stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution"
     ):
         _widen_unsigned_operands(product)
+        _sum_in_float32(product)
     for mesh in find_ops(module, "sdy.mesh"):
         mesh.erase()
     for function in find_ops(module, "func.func"):
@@ -57,3 +58,20 @@ def _widen_unsigned_operands(op: Any) -> None:
                 op.operands[index] = stablehlo.optimization_barrier(
                     [stablehlo.convert(wide, operand)]
                 )
+
+
+def _sum_in_float32(op: Any) -> None:
+    """IREE adds in the result's type, and a bfloat16 sum of ones stops growing at 256."""
+    narrow = op.result.type
+    if str(narrow.element_type) not in ("bf16", "f16"):
+        return
+
+    def widened(kind: Any) -> Any:
+        return ir.RankedTensorType.get(kind.shape, ir.F32Type.get())
+
+    with op.context, op.location, ir.InsertionPoint(op):
+        operands = [stablehlo.convert(widened(x.type), x) for x in op.operands]
+        attributes = {name: op.attributes[name] for name in op.attributes}
+        wide = ir.Operation.create(op.name, [widened(narrow)], operands, attributes)
+        op.result.replace_all_uses_with(stablehlo.convert(narrow, wide.result))
+    op.erase()

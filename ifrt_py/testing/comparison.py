@@ -1,25 +1,21 @@
 """Finds the first op of a program on which two backends differ."""
 
-import math
-import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import attrs
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
+import numpy as np
 
-from ifrt_py import Client, Program
+from ifrt_py import LoadedExecutable, Program, UnimplementedError
 from ifrt_py.core import arguments
 from ifrt_py.core.array import HostArray
-from ifrt_py.frontends.stablehlo import entry, modules
 from ifrt_py.testing import closeness
+from ifrt_py.testing.stages import Stage
 
-# One run exposes at most this many ops, and stops adding them at this many elements.
-_MOST_OPS = 128
-_MOST_ELEMENTS = 32 << 20
-# Rounding errors add up along a program, so it gets more room than a single op.
-_SLACK = 10
+SLACK = 10
+"""Rounding errors add up along a program, so it gets this many times one op's tolerance."""
+
+Compile: TypeAlias = Callable[[Program], LoadedExecutable]
 
 
 @attrs.frozen
@@ -49,8 +45,8 @@ class Difference:
 def first_difference(
     program: Program,
     inputs: Sequence[HostArray],
-    first: Client,
-    second: Client,
+    first: Compile,
+    second: Compile,
     *,
     tolerance: float | None = None,
     every_op: bool = False,
@@ -59,98 +55,54 @@ def first_difference(
     """Compares the outputs and, if they differ or `every_op` is set, the values of each op.
 
     A backend needs no support for this: the program is compiled again with its intermediate values
-    as outputs. A loop or a branch counts as one op.
+    as outputs. A loop, a branch or an ONNX function counts as one op.
     """
 
     def mismatches(variant: Program) -> list[str | None]:
-        runs = (client.compile(variant).execute(inputs).wait() for client in (first, second))
-        return [_mismatch(a, b, tolerance) for a, b in zip(*runs, strict=True)]
+        runs = (compiler(variant).execute(inputs).wait() for compiler in (first, second))
+        pairs = zip(*(map(arguments.to_host, run) for run in runs), strict=True)
+        return [_mismatch(a, b, tolerance) for a, b in pairs]
 
     in_outputs = [f"output {i} {found}" for i, found in enumerate(mismatches(program)) if found]
     if not in_outputs and not every_op:
         return None
-    inlined = _inlined(program)
-    module = modules.parse(inlined)  # Its ops are valid only while it is held.
-    ops = _ops(module)
-    for span in _spans(ops):
-        progress(span.start, len(ops))
-        values = [(index, n) for index in span for n in _array_results(ops[index])]
-        exposed = mismatches(_exposing(inlined, values)) if values else []
-        for (index, number), found in zip(values, exposed, strict=True):
+    for stage in _stages(program):
+        progress(stage.values[0].position, stage.op_count)
+        for value, found in zip(stage.values, mismatches(stage.program), strict=True):
             if found:
-                detail = f"result {number} {found}"
-                return Difference(ops[index].name, index, _source(ops[index]), detail)
+                detail = f"result {value.result} {found}"
+                return Difference(value.op, value.position, value.source, detail)
     return Difference(None, None, "", in_outputs[0]) if in_outputs else None
 
 
+def _stages(program: Program) -> Iterator[Stage]:
+    # Imported late, as the one needs JAX and the other protobuf.
+    if program.format == "stablehlo":
+        from ifrt_py.testing.stages import stablehlo
+
+        return stablehlo.stages(program)
+    if program.format == "onnx":
+        from ifrt_py.testing.stages import onnx
+
+        return onnx.stages(program)
+    raise UnimplementedError(
+        f"{program.name}: only the ops of StableHLO and ONNX can be compared, not {program.format}"
+    )
+
+
 def _mismatch(a: Any, b: Any, tolerance: float | None) -> str | None:
-    a, b = arguments.to_host(a), arguments.to_host(b)
-    allowed = _SLACK * closeness.tolerance(a.dtype) if tolerance is None else tolerance
+    """ONNX also has sequences, maps and optionals, which are arrays of objects."""
+    if a is None or b is None:
+        return None if a is b else "is absent on one side"
+    if isinstance(a, Mapping):
+        if a.keys() != b.keys():
+            return f"has the keys {list(a)}, not {list(b)}"
+        # Their values were float32 before they became Python's floats.
+        a, b = ([each[key] for key in a] for each in (a, b))
+        a, b = (np.array(x, np.float32 if x and isinstance(x[0], float) else None) for x in (a, b))
+    a, b = np.asarray(a), np.asarray(b)
+    if a.dtype == object and a.shape == b.shape:
+        found = (_mismatch(x, y, tolerance) for x, y in zip(a.flat, b.flat, strict=True))
+        return next((f"in its item {i} {each}" for i, each in enumerate(found) if each), None)
+    allowed = SLACK * closeness.tolerance(a.dtype) if tolerance is None else tolerance
     return closeness.mismatch(a, b, allowed)
-
-
-def _inlined(program: Program) -> bytes:
-    module = program.module()
-    symbols = ir.SymbolTable(module.operation)
-    # Both backends have compiled the program, so its calls do not recurse.
-    while calls := [op for op in _ops(module) if op.name == "func.call"]:
-        for call in calls:
-            _inline(call, symbols[call.attributes["callee"].value])
-    return modules.to_bytecode(module)
-
-
-def _inline(call: Any, callee: Any) -> None:
-    copy = callee.operation.clone(ir.InsertionPoint(callee))
-    block = copy.regions[0].blocks[0]
-    for parameter, operand in zip(block.arguments, call.operands, strict=True):
-        parameter.replace_all_uses_with(operand)
-    *body, terminator = block.operations
-    for op in body:
-        op.move_before(call)
-    for result, returned in zip(call.results, terminator.operands, strict=True):
-        result.replace_all_uses_with(returned)
-    copy.operation.erase()
-    call.erase()
-
-
-def _ops(module: Any) -> list[Any]:
-    return [view.operation for view in entry.find_entry(module).entry_block.operations]
-
-
-def _array_results(op: Any) -> list[int]:
-    return [
-        number
-        for number, result in enumerate(op.results)
-        if isinstance(result.type, ir.RankedTensorType) and result.type.has_static_shape
-    ]
-
-
-def _spans(ops: Sequence[Any]) -> Iterator[range]:
-    start = elements = 0
-    for end, op in enumerate(ops, start=1):
-        elements += sum(math.prod(op.results[n].type.shape) for n in _array_results(op))
-        if end == len(ops) or end - start == _MOST_OPS or elements >= _MOST_ELEMENTS:
-            yield range(start, end)
-            start, elements = end, 0
-
-
-def _exposing(bytecode: bytes, values: Sequence[tuple[int, int]]) -> Program:
-    """The program, cut short to return these results of these ops."""
-    module = modules.parse(bytecode)
-    main, ops = entry.find_entry(module), _ops(module)
-    results = [ops[index].results[number] for index, number in values]
-    for op in reversed(ops[values[-1][0] + 1 :]):
-        op.erase()
-    with module.context, main.location, ir.InsertionPoint(main.entry_block):
-        func.ReturnOp(results)
-        signature = ir.FunctionType.get(main.type.inputs, [result.type for result in results])
-        main.attributes["function_type"] = ir.TypeAttr.get(signature)
-    for name in {"arg_attrs", "res_attrs"}.intersection(entry.attributes(main)):
-        del main.attributes[name]  # Donation and layouts speak of the old results.
-    return Program.from_stablehlo(modules.to_bytecode(module))
-
-
-def _source(op: Any) -> str:
-    named = re.search(r'"([^"]*)"(?!:\d)\(', str(op.location))
-    place = modules.place(op.location).removesuffix(": ")
-    return ", ".join(filter(None, [named[1] if named else "", place]))

@@ -19,5 +19,5 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--ifrt-quick",
         action="store_true",
-        help="Take one case of each op, and fewer random examples.",
+        help="Take a few cases, and fewer random examples.",
     )

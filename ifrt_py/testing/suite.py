@@ -14,7 +14,7 @@ _MOST_JOBS = 8
 
 
 class Unit(Hashable, Protocol):
-    """Tests that run together: one runtime test, or a batch of op cases."""
+    """Tests that run together: one runtime test, one model, or a batch of op cases."""
 
     @property
     def tests(self) -> Sequence[CaseId]: ...
@@ -35,7 +35,7 @@ def run(
     Args:
         backend: Its name, as for `get_client`.
         quick: Take each op's first sample, a few large ones, and fewer random examples.
-        only: Patterns that choose tests: `"runtime"`, `"ops"`, `"delivery"`, `"add"`, `"*/int8"`.
+        only: Patterns that choose tests: `"runtime"`, `"ops"`, `"models"`, `"add"`, `"*/int8"`.
         progress: Called with each batch of outcomes, and the number of tests in all.
         creation_options: Passed to `get_client`.
     """
@@ -62,13 +62,13 @@ def run(
 
 
 def collect(subject: Subject, only: Sequence[str] = ()) -> tuple[Sequence[Unit], Sequence[Unit]]:
-    """The runtime tests and the batches of op cases that `only` chooses.
+    """The runtime tests that `only` chooses, and then the batches of op cases and the models.
 
-    The op cases are StableHLO, so a backend that does not take that has none.
+    Those are StableHLO, so a backend that does not take that has none.
     """
-    from ifrt_py.testing.op_cases import Batch, all_cases
-
     try:
+        from ifrt_py.testing.model_cases import all_model_cases
+        from ifrt_py.testing.op_cases import Batch, all_cases
         from ifrt_py.testing.runtime import all_checks
         from ifrt_py.testing.runtime.programs import takes_stablehlo
     except ModuleNotFoundError as error:
@@ -76,20 +76,28 @@ def collect(subject: Subject, only: Sequence[str] = ()) -> tuple[Sequence[Unit],
             f'the conformance suite needs {error.name}: pip install ".[testing]"'
         ) from error
 
-    checks, cases = all_checks, all_cases(subject.quick) if takes_stablehlo(subject.name) else []
-    tests = [*(check.tests[0] for check in checks), *(case.test for case in cases)]
+    cases = all_cases(subject.quick) if takes_stablehlo(subject.name) else []
+    models = all_model_cases(subject.quick) if takes_stablehlo(subject.name) else []
+    tests = [
+        *(check.tests[0] for check in all_checks),
+        *(case.test for case in cases),
+        *(model.tests[0] for model in models),
+    ]
     for pattern in only:
         if not any(_matches(test, pattern) for test in tests):
             raise not_found("test", pattern, sorted({test.name.split(".")[0] for test in tests}))
     chosen = {test for test in tests if not only or any(_matches(test, p) for p in only)}
     return (
-        [check for check in checks if check.tests[0] in chosen],
-        Batch.by_op(case for case in cases if case.test in chosen),
+        [check for check in all_checks if check.tests[0] in chosen],
+        [
+            *Batch.by_op(case for case in cases if case.test in chosen),
+            *(model for model in models if model.tests[0] in chosen),
+        ],
     )
 
 
 def _matches(test: CaseId, pattern: str) -> bool:
     pattern = pattern.strip().lower()
     if pattern == ("ops" if test.dtype else "runtime"):
-        return True
+        return not test.name.startswith("models.")
     return any(fnmatch.fnmatchcase(str(test), pattern + rest) for rest in ("", "/*", ".*"))

@@ -28,7 +28,6 @@ def test_inputs_go_by_name_if_they_have_names(ifrt_command, inputs):
 def test_mistakes_are_named(ifrt_command):
     assert "takes no input 'why'" in ifrt_command.error("run sub.onnx -i misnamed.npz")
     assert "'onnxruntime'" in ifrt_command.error("run sub.onnx -i named.npz -b cpu")
-    assert "only StableHLO" in ifrt_command.error("compare sub.onnx -b onnxruntime")
 
 
 def test_inspect_shows_names_and_open_dimensions(ifrt_command):

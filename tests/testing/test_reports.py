@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -45,7 +46,7 @@ def test_a_declared_gap_is_listed_by_op_and_dtype_with_its_reason():
     with declaring(Gap("fl*", "it has no 64-bit unit", dtypes="float64")) as name:
         report = testing.run(name, only="floor")
     assert report.ok
-    assert "float32 float16 bfloat16: 4 passed; float64: 4 gap" in str(report)
+    assert "float32: 8 passed; float64: 4 gap; float16 bfloat16: 5 passed" in str(report)
     assert "gap: it has no 64-bit unit (floor)" in str(report)
 
 
@@ -74,6 +75,35 @@ def test_a_failure_shows_the_call_the_values_and_the_command_that_repeats_it():
     for part in ("call: ceil(", "expected: ", "actual: ", "partial --only ceil/float32/scalar"):
         assert part in str(report)
     assert report.to_json()["tests"][0]["command"] in str(report)
+
+
+def test_of_an_ops_failures_the_smallest_is_shown_with_a_command_that_fails_again():
+    class LosesTheTail(ReferenceBackend):
+        name = "short"
+        kernels = {"stablehlo.abs": lambda op, x: np.abs(x) if x.size < 1000 else x}  # noqa: RUF012
+
+    with registered(LosesTheTail) as name:
+        text = str(testing.run(name, only="abs/*float*/large_*"))
+        (command,) = re.findall(r"\$ ifrt conformance short --only (\S+)", text)
+        assert not testing.run(name, only=command).ok
+    assert "FAILED abs/float32/large_array_1024, the smallest of 4 that fail" in text
+    assert "call: abs(float32[1024])" in text
+
+
+def test_a_case_that_fails_only_among_others_is_repeated_with_them():
+    class SharesABuffer(ReferenceBackend):
+        name = "sharing"
+
+        def compile(self, program, options):
+            executable = super().compile(program, options)
+            run = executable.run
+            executable.run = lambda args, launch: run(args, launch)[-1:] * len(program.outputs)
+            return executable
+
+    with registered(SharesABuffer) as name:
+        text = str(testing.run(name, quick=True, only=["ceil", "floor"]))
+    assert "It passes alone" in text
+    assert "$ ifrt conformance sharing --quick --only ceil --only floor" in text
 
 
 @pytest.mark.parametrize(("parts", "status"), [((), Status.NOT_TAKEN), ("mesh", Status.PASSED)])
@@ -113,7 +143,7 @@ def test_importing_the_library_loads_no_backend_no_jax_and_no_pytest(python):
         (
             ["--ifrt-backend", "reference", "--ifrt-quick", "-k", "donation or erf_inv"],
             0,
-            "7 passed",
+            "9 passed",
         ),
         (["--ifrt-backend", "refrence"], 2, "did you mean 'reference'"),
     ],

@@ -1,6 +1,6 @@
 """Elementwise ops of two operands."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from ifrt_py.testing.opinfos.core import (
     Maker,
     OpInfo,
     Sample,
+    Samples,
     also,
     elementwise,
     operands,
@@ -54,6 +55,11 @@ def shifts(make: Maker) -> Iterator[Sample | Large]:
     yield Large(
         "any_bits", [1025], lambda make, n: (make.any_bits(n), make(n, low=0, high=last_bit))
     )
+
+
+def and_long(samples: Samples, call: Callable[..., tuple[Any, ...]]) -> Samples:
+    """One large sample is enough for a function that takes hundreds of ops."""
+    return also(samples, Large("vector", [1025], call), dtypes=["float32"])
 
 
 def shift_right_as(kind: str) -> Any:
@@ -96,7 +102,10 @@ binary_opinfos = [
         lax.igamma,
         special.gammainc,
         WIDE_FLOATS,
-        lambda make: [Sample("vector", make(9, low=0.5, high=6), make(9, low=0.1, high=9))],
+        and_long(
+            lambda make: [Sample("vector", make(9, low=0.5, high=6), make(9, low=0.1, high=9))],
+            operands((0.5, 6), (0.1, 9)),
+        ),
     ),
     OpInfo("le", lax.le, np.less_equal, REALS, anywhere),
     OpInfo("logaddexp", jnp.logaddexp, np.logaddexp, WIDE_FLOATS, anywhere),
@@ -121,7 +130,10 @@ binary_opinfos = [
         lax.polygamma,
         lambda n, x: special.polygamma(n.astype(int), x),
         WIDE_FLOATS,
-        lambda make: [Sample("vector", make.of([0, 1, 2, 3]), make(4, low=0.5, high=6))],
+        and_long(
+            lambda make: [Sample("vector", make.of([0, 1, 2, 3]), make(4, low=0.5, high=6))],
+            lambda make, n: (make.of(make.indices(n, below=4)), make(n, low=0.5, high=6)),
+        ),
     ),
     OpInfo("pow", lax.pow, np.power, FLOATS, elementwise((0.2, 3), (-3, 3))),
     OpInfo(
@@ -140,6 +152,9 @@ binary_opinfos = [
         lax.zeta,
         special.zeta,
         WIDE_FLOATS,
-        lambda make: [Sample("vector", make(9, low=1.5, high=6), make(9, low=0.5, high=6))],
+        and_long(
+            lambda make: [Sample("vector", make(9, low=1.5, high=6), make(9, low=0.5, high=6))],
+            operands((1.5, 6), (0.5, 6)),
+        ),
     ),
 ]

@@ -87,6 +87,17 @@ def kernels_read_their_own_calls_options(client: Client, subject: Subject) -> No
     strategies.for_all(subject, strategies.interleavings(tickets), test)
 
 
+def kernels_find_their_option_among_many(client: Client, subject: Subject) -> None:
+    if (option_reader := subject.declared.option_reader) is None:
+        raise NotTaken("set Conformance.option_reader to take it")
+    # A fixed table would run out of rows, or cut the keys off before they differ.
+    keys = [f"{'long.' * 30}{number:03}" for number in range(200)]
+    options = ExecuteOptions(custom_options={key: number for number, key in enumerate(keys)})
+    for number in (0, len(keys) - 1):
+        result = client.compile(option_reader(keys[number])).execute([], options)
+        expect_equal(output(result).item(), number, f"option {number} of {len(keys)}")
+
+
 def traced_ops_belong_to_the_execution_that_ran_them(client: Client, subject: Subject) -> None:
     executable = client.compile(programs.slow(client))
     args = client.put(programs.slow_inputs(0))
@@ -111,5 +122,6 @@ checks = [
     Check(each_record_has_its_own_calls_options),
     Check(ambient_options_never_reach_a_neighbouring_task),
     Check(kernels_read_their_own_calls_options),
+    Check(kernels_find_their_option_among_many),
     Check(traced_ops_belong_to_the_execution_that_ran_them),
 ]

@@ -9,7 +9,13 @@ from ifrt_py.testing.runtime.check import (
     expect_values,
     output,
 )
-from ifrt_py.testing.runtime.programs import square_plus, square_plus_of, vector
+from ifrt_py.testing.runtime.programs import (
+    LARGE_LENGTH,
+    LENGTH,
+    square_plus,
+    square_plus_of,
+    vector,
+)
 from ifrt_py.testing.subject import Subject
 
 
@@ -24,10 +30,27 @@ def a_donated_input_is_deleted(client: Client, subject: Subject) -> None:
 
 
 def other_inputs_keep_their_values(client: Client, subject: Subject) -> None:
-    x, y = client.put([vector(1), vector(2)])
-    output(client.compile(square_plus(client)).execute([x, y]))
-    expect_values(x, vector(1), "after the call, input 0")
-    expect_values(y, vector(2), "after the call, input 1")
+    for length in (LENGTH, LARGE_LENGTH):
+        x, y = client.put([vector(1, length), vector(2, length)])
+        output(client.compile(square_plus(client, length=length)).execute([x, y]))
+        expect_values(x, vector(1, length), "after the call, input 0")
+        expect_values(y, vector(2, length), "after the call, input 1")
+
+
+def one_array_can_be_two_inputs(client: Client, subject: Subject) -> None:
+    x = client.put(vector(1))
+    result = client.compile(square_plus(client)).execute([x, x])
+    expect_values(output(result), square_plus_of(1, 1), "the output")
+    expect_values(x, vector(1), "after the call, the input")
+
+
+def each_binding_keeps_its_own_weights(client: Client, subject: Subject) -> None:
+    executable = client.compile(square_plus(client))
+    bound = {seed: executable.bind(vector(seed)) for seed in (1, 2)}
+    bound[3] = bound[1].rebind(vector(3))
+    for seed in (1, 2, 3, 1):
+        result = bound[seed].execute([vector(0)])
+        expect_values(output(result), square_plus_of(seed, 0), f"the output of binding {seed}")
 
 
 def a_non_donatable_input_survives(client: Client, subject: Subject) -> None:
@@ -60,6 +83,8 @@ def an_output_can_be_donated_before_it_is_ready(client: Client, subject: Subject
 checks = [
     Check(a_donated_input_is_deleted),
     Check(other_inputs_keep_their_values),
+    Check(one_array_can_be_two_inputs),
+    Check(each_binding_keeps_its_own_weights),
     Check(a_non_donatable_input_survives),
     Check(host_and_bound_arrays_are_never_donated),
     Check(an_output_can_be_donated_before_it_is_ready),

@@ -13,7 +13,9 @@ from ifrt_py import Client, Program, UnavailableError
 from ifrt_py.backend import registry
 from ifrt_py.core.array import HostArray
 
-_LENGTH = 16
+LENGTH = 16
+LARGE_LENGTH = 2**18 + 3
+"""Past a mebibyte, where runtimes begin to pool, split or borrow buffers."""
 _SLOW_SIDE = 256
 _SLOW_STEPS = 24
 
@@ -22,9 +24,14 @@ def takes_stablehlo(backend: str) -> bool:
     return "stablehlo" in registry.find(backend).formats
 
 
-def square_plus(client: Client, *, donate: bool = False) -> Program:
+def square_plus(client: Client, *, donate: bool = False, length: int = LENGTH) -> Program:
     """`x * x + y` on two vectors, perhaps with `x` donated."""
-    return _square_plus(takes_stablehlo(client.name), donate)
+    return _square_plus(takes_stablehlo(client.name), donate, length, "x")
+
+
+def look_alike(client: Client) -> Program:
+    """`x * y + y`, with the name, the types and the ops of `square_plus`."""
+    return _square_plus(takes_stablehlo(client.name), False, LENGTH, "y")
 
 
 def slow(client: Client) -> Program:
@@ -54,29 +61,30 @@ def _from_onnx(graph: str) -> Program:
 
 
 @functools.cache
-def _square_plus(is_stablehlo: bool, donate: bool) -> Program:
+def _square_plus(is_stablehlo: bool, donate: bool, length: int, factor: str) -> Program:
     if not is_stablehlo:
-        row = f"float[{_LENGTH}]"
-        graph = f"square_plus ({row} x, {row} y) => ({row} z) {{ s = Mul(x, x) z = Add(s, y) }}"
+        row = f"float[{length}]"
+        nodes = f"s = Mul(x, {factor}) z = Add(s, y)"
+        graph = f"square_plus ({row} x, {row} y) => ({row} z) {{ {nodes} }}"
         return _from_onnx(graph).with_signature(donated_inputs=(0,) * donate)
-    vector = f"tensor<{_LENGTH}xf32>"
+    vector = f"tensor<{length}xf32>"
     mark = "{tf.aliasing_output = 0 : i32}" if donate else ""
     return Program.from_stablehlo(f"""
         func.func @square_plus(%x: {vector} {mark}, %y: {vector}) -> {vector} {{
-          %0 = stablehlo.multiply %x, %x : {vector}
+          %0 = stablehlo.multiply %x, %{factor} : {vector}
           %1 = stablehlo.add %0, %y : {vector}
           return %1 : {vector}
         }}""")
 
 
-def vector(seed: int) -> HostArray:
+def vector(seed: int, length: int = LENGTH) -> HostArray:
     """An input of `square_plus`, different for each seed."""
-    return np.arange(_LENGTH, dtype=np.float32) + np.float32(seed % 1000)
+    return (np.arange(length) % 1009 + seed % 1000).astype(np.float32)
 
 
-def square_plus_of(x_seed: int, y_seed: int) -> HostArray:
+def square_plus_of(x_seed: int, y_seed: int, length: int = LENGTH) -> HostArray:
     """The right result of `square_plus`."""
-    return np.asarray(vector(x_seed) ** 2 + vector(y_seed))
+    return np.asarray(vector(x_seed, length) ** 2 + vector(y_seed, length))
 
 
 @functools.cache
