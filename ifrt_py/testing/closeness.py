@@ -34,6 +34,8 @@ def mismatch(actual: HostArray, expected: HostArray, allowed: float) -> str | No
     """How `actual` differs from `expected` by more than `allowed`, if it does. NaN equals NaN."""
     if actual.shape != expected.shape:
         return f"has the shape {actual.shape}, not {expected.shape}"
+    if np.array_equal(actual, expected):  # Far quicker than what follows, on large arrays.
+        return None
     if is_inexact(expected.dtype):
         with np.errstate(all="ignore"):
             same = np.isclose(widest(actual), widest(expected), allowed, allowed, equal_nan=True)
