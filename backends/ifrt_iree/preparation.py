@@ -71,6 +71,9 @@ def _sum_in_float32(op: Any) -> None:
 
     with op.context, op.location, ir.InsertionPoint(op):
         operands = [stablehlo.convert(widened(x.type), x) for x in op.operands]
+        if op.name == "stablehlo.convolution":
+            # IREE would fold the conversions in, and then fail to compile a depthwise one.
+            operands = [stablehlo.optimization_barrier([x]) for x in operands]
         attributes = {name: op.attributes[name] for name in op.attributes}
         wide = ir.Operation.create(op.name, [widened(narrow)], operands, attributes)
         op.result.replace_all_uses_with(stablehlo.convert(narrow, wide.result))
