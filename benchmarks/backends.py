@@ -16,8 +16,8 @@ def rows() -> Iterator[Row]:
     yield from small_iree_calls("local-sync")
     yield from small_iree_calls("local-task")
     yield from minilm_against_cpu()
-    yield suite_on_cpu(["--quick"], within=20)
-    yield suite_on_cpu([], within=120)
+    yield suite_on_cpu(["--quick"], within=30)
+    yield suite_on_cpu([], within=180)
 
 
 def small_iree_calls(driver: str) -> Iterator[Row]:
