@@ -317,6 +317,29 @@ def test_a_launch_has_the_identity_of_its_request_whether_or_not_it_is_observed(
     assert (seen[3].weight, seen[3].deadline, seen[3].priority) == (1, math.inf, 0)
 
 
+def test_an_inline_run_has_it_too():
+    seen = []
+
+    class Noting(backend.Executable):
+        inline = True
+
+        def run(self, args, launch):
+            seen.append(launch.requests[0].request_id)
+            return list(args)
+
+    class Plain(backend.Backend):
+        name = "plain"
+
+        def compile(self, program, options):
+            return Noting(program)
+
+    exe = ifrt.Client(Plain).compile(ifrt.Program.from_jax(abs, X))
+    with ifrt.request("block") as block:
+        exe.execute([X]).wait()
+    exe.execute([X]).wait()
+    assert seen[0] == block.request_id != seen[1]
+
+
 def test_a_launch_has_the_deadline_and_the_priority_of_a_ticket(served):
     server, exe, records = served
     with serving.Queue(exe) as waiting:

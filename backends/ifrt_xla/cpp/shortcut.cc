@@ -105,7 +105,9 @@ struct Shortcut {
     const nb::object probe = timed ? Run::New(number, ordinals, Py_None) : nb::object();
     if (timed) IFRT_ATTRIBUTE("probe").Set(launch, probe);
 
-    nb::object results = Execute(loaded, admitted, run_id, launch);
+    nb::object results = swap_options.is_none()
+                             ? Call(execute, loaded, admitted, Py_True, run_id)
+                             : ExecuteWithOptions(loaded, admitted, run_id, launch);
     nb::object outputs = Call(consume_outputs, results, handlers);
     const bool ended = timed && Run::Of(probe).RanInsideItsCall();
     if (!ended) {
@@ -121,9 +123,8 @@ struct Shortcut {
   static constexpr unsigned kCallsPerCollection = 16;
 
   // `jaxlib_api.execute`, on the default stream.
-  nb::object Execute(nb::handle loaded, nb::handle inputs, nb::handle run_id,
-                     nb::handle launch) const {
-    if (swap_options.is_none()) return Call(execute, loaded, inputs, Py_True, run_id);
+  [[gnu::noinline]] nb::object ExecuteWithOptions(nb::handle loaded, nb::handle inputs,
+                                                  nb::handle run_id, nb::handle launch) const {
     const nb::object options = IFRT_ATTRIBUTE("custom_options").Of(launch);
     const nb::object outer =
         Call(swap_options, PyDict_GET_SIZE(options.ptr()) > 0 ? options.ptr() : Py_None);

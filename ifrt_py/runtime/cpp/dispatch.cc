@@ -111,7 +111,7 @@ struct FastPath {
       admitted = Call(admit, own_args, object);
       if (admitted.is_none()) return {};
       if (observed && input_shapes.is_none())
-        execution.input_shapes = CallMethod(launcher, IFRT_NAME("shapes_of"), own_args);
+        execution.input_shapes = ShapesOf(own_args);
     }
     if (observed && !input_shapes.is_none()) execution.input_shapes = input_shapes;
 
@@ -121,11 +121,8 @@ struct FastPath {
       Enter(kCommitted, execution);
       if (IFRT_ATTRIBUTE("first_id").Of(info).is_none())
         IFRT_ATTRIBUTE("first_id").Set(info, execution.id);
-      if (IsNone(execution.batch)) {
-        JoinRequest(execution, observed);
-      } else if (observed) {
-        CallMethod(object, IFRT_NAME("take_steps"));
-      }
+      if (observed && IsNone(execution.batch)) JoinRequest(execution);
+      if (observed && !IsNone(execution.batch)) TakeSteps(object);
       if (observed) Announce(object, execution, hooks);
       Struct<ExecuteResult>::Of(result).outputs = Launch(args, admitted, object, execution, call);
     } catch (nb::python_error& cause) {
@@ -213,14 +210,21 @@ struct FastPath {
     return true;
   }
 
-  // The rest of `Execution.commit`, for a call without a batch.
-  void JoinRequest(Execution& execution, bool observed) const {
+  [[gnu::noinline]] nb::object ShapesOf(nb::handle args) const {
+    return CallMethod(launcher, IFRT_NAME("shapes_of"), args);
+  }
+
+  [[gnu::noinline]] static void TakeSteps(nb::handle execution) {
+    CallMethod(execution, IFRT_NAME("take_steps"));
+  }
+
+  // The rest of `Execution.commit`, for an observed call without a batch.
+  void JoinRequest(Execution& execution) const {
     PyObject* found = nullptr;
     PyContextVar_Get(current_request.ptr(), nullptr, &found);
     const nb::object request = Checked(found);
     if (request.is_none()) return;
     execution.request = request;
-    if (!observed) return;
     // As `Request.count_execution`.
     if (!IFRT_ATTRIBUTE("_latest_client").Of(request).is(client))
       CallMethod(request, IFRT_NAME("note_client_used"), client, IFRT_ATTRIBUTE("name").Of(info));

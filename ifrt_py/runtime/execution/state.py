@@ -253,7 +253,10 @@ class Execution:
 
     def _as_request(self) -> Request:
         called = self.called_ns or time.monotonic_ns()
-        return Request.of_call(self.id, self.options, self.custom_options, called, self.request)
+        # Unless it is observed, the fast path leaves its request to be looked up during the launch.
+        is_looked_up = self.called_ns is None and self.stage is Stage.COMMITTED
+        whole = REQUEST.get() if is_looked_up else self.request
+        return Request.of_call(self.id, self.options, self.custom_options, called, whole)
 
     def _wait_here(self, outputs: Sequence[Array]) -> None:
         if _is_main_thread():
