@@ -14,11 +14,13 @@ from jax.extend.mlir import ir
 from ifrt_py import CompileError, Program
 from ifrt_py.extend.helpers import custom_calls, protobuf, reentry
 from ifrt_py.extend.jax import source_paths
-from ifrt_xla import jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
+from ifrt_xla import extrema, jaxlib_api, mlir, probes, run_id, scheduled_probes, shardings
 from ifrt_xla.schema import protos
 from ifrt_xla.tracing.tracer import MODULE_PREFIX
 
 _LONGEST_MESSAGE = 2000
+# The flags of serialized code. Older files lack the second.
+_PROBED, _KEEPS_NAN = 1, 2
 # XLA's settings that name a folder. It saves them with the code.
 _FOLDERS = ("xla_gpu_cuda_data_dir", "xla_dump_to", "xla_gpu_per_fusion_autotune_cache_dir")
 _UNUSED_FIELD = 2047  # whose tag is as long as theirs
@@ -76,6 +78,10 @@ class Compiler:
         """
         return not self.spans_processes and probes.is_tiny(self.program)
 
+    @property
+    def _loses_nan(self) -> bool:
+        return extrema.loses_nan(jaxlib_api.raw_platform(self.backend.client))
+
     @functools.cached_property
     def _options(self) -> Any:
         """Made once, so that the copy with probes has the settings that JAX had for the first."""
@@ -99,6 +105,8 @@ class Compiler:
         with module.context, ir.Location.unknown():
             name = MODULE_PREFIX + re.sub(r"\W", "_", program.name, flags=re.ASCII)
             module.operation.attributes["sym_name"] = ir.StringAttr.get(name)
+            if self._loses_nan:
+                extrema.keep_nan(module)
             takes_run_id = bool(callbacks) and run_id.add_argument(module)
             if probed and not (late or partitioned):
                 probes.add(mlir.functions(module)["main"])
@@ -119,11 +127,13 @@ class Compiler:
         return source_paths.shorten(self.program.module())
 
     def serialize(self, code: Compiled) -> bytes:
-        """One byte for whether it has probes, then XLA's own form."""
+        """One byte of flags, then XLA's own form."""
         if code.serialized and _names_folders(code):  # as the code in older files does
             code = self.compile(probed=code.probed)
-        # Compiled that was itself deserialized would be written again without its kernels.
-        data = code.serialized or bytes([code.probed]) + bytes(code.loaded.serialize())
+        # Code that was itself deserialized would be written again without its kernels.
+        data = code.serialized or bytes([code.probed * _PROBED | _KEEPS_NAN]) + bytes(
+            code.loaded.serialize()
+        )
         # Elsewhere the form may have checksums.
         return self._without_folders(data) if self.backend.client.platform == "cpu" else data
 
@@ -149,9 +159,12 @@ class Compiler:
         if self.program.host_callbacks:
             _refuse_calls_to_the_host(self.program, self.program.module())
         _prepare_libraries(self.program)
-        client, options = self.backend.client, self._options
+        client, options, probed = self.backend.client, self._options, bool(serialized[0] & _PROBED)
+        is_suspect = self._loses_nan and not serialized[0] & _KEEPS_NAN
+        if is_suspect and extrema.affected(self.program.module()):
+            return self.compile(probed=probed)
         loaded = jaxlib_api.deserialize(client, serialized[1:], self.devices, options)
-        return Compiled(loaded, probed=bool(serialized[0]), serialized=serialized)
+        return Compiled(loaded, probed=probed, serialized=serialized)
 
 
 def own_options(program: Program) -> dict[str, Any]:

@@ -27,9 +27,13 @@ from ifrt_py.extend.jax import thread_options
 OLDEST, NEWEST = (0, 10, 2), (0, 12)
 
 
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
+
+
 def check_version(version: str) -> None:
     """Refuses a jaxlib whose private names we have not checked."""
-    numbers = tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
+    numbers = _numbers(version)
     if numbers < OLDEST or numbers[:2] > NEWEST:
         raise UnavailableError(
             f"the XLA backend works with jax 0.10.2 to 0.12.x, and this is {version}; "
@@ -51,6 +55,11 @@ collect_garbage: Callable[[], None] = _jax.collect_garbage
 COPY_DURING_CALL: Any = xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL
 ZERO_COPY: Any = xla_client.HostBufferSemantics.ZERO_COPY
 COPY_LATER: Any = xla_client.HostBufferSemantics.IMMUTABLE_UNTIL_TRANSFER_COMPLETES
+
+
+def release() -> tuple[int, ...]:
+    """jaxlib's version, as numbers."""
+    return _numbers(jaxlib.__version__)
 
 
 def versions() -> dict[str, str]:

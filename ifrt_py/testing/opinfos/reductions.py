@@ -122,10 +122,9 @@ def long_axes(
 RUNNING = (127, 256, 1025, 4097)
 flags = long_axes(also_of_nothing, lone_flags)
 ranked = long_axes(with_ties, peaks_and_nan)
-# XLA's own CPU kernels lose a NaN from 4,096 elements on, so that sample stays below.
 extrema = also(
     long_axes(along_axes, peaks),
-    Large("nan", (127, 256, 513), lambda make, n: (peaks_and_nan(make, n), {"axis": 1})),
+    Large("nan", (127, 256, 4097), lambda make, n: (peaks_and_nan(make, n), {"axis": 1})),
     dtypes=FLOATS,
 )
 running_extrema = long_axes(along_one_axis, peaks_and_nan, RUNNING)
