@@ -456,6 +456,7 @@ def test_a_tracer_needs_only_the_members_that_it_has():
         def start_trace(self):
             return Bare()
 
-    tracer = ifrt.Client(Tracing).start_trace()
+    with ifrt.Client(Tracing) as client:
+        tracer = client.start_trace()
     assert (tracer.stop(), tracer.dropped, tracer.buffer_bytes) == ({}, 3, 0)
     assert not tracer.should_have_ops(1)
