@@ -19,7 +19,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 THOROUGH = bool(os.environ.get("IFRT_THOROUGH"))
 NO_COMPILER = {"CC": "/absent/cc", "CXX": "/absent/c++"}
-PACKAGES = [ROOT / "ifrt_py", *ROOT.glob("backends/ifrt_*"), *ROOT.glob("profiling/ifrt_*")]
+PACKAGES = [ROOT / "ifrt_py", *ROOT.glob("*/ifrt_*/")]
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 thorough = pytest.mark.skipif(not THOROUGH, reason="make test-install runs this")
