@@ -1,7 +1,7 @@
-"""For a backend that runs JAX's own code: why it compiled, its sources and its options."""
+"""For a backend built on JAX: the front ends' tools for its calls, modules and options."""
 
 from ifrt_py.frontends.jax import recompiles
 from ifrt_py.frontends.jax.execution_options import thread_options
-from ifrt_py.frontends.stablehlo import source_paths
+from ifrt_py.frontends.stablehlo import inlining, source_paths
 
-__all__ = ["recompiles", "source_paths", "thread_options"]
+__all__ = ["inlining", "recompiles", "source_paths", "thread_options"]

@@ -5,6 +5,7 @@ from typing import Any
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
+from ifrt_py.extend.jax import inlining
 from ifrt_xla import mlir
 
 
@@ -33,16 +34,7 @@ def _inline(function: Any, functions: dict[str, Any], seen: set[str]) -> None:
         copy = functions[name].operation.clone(ip=False)
         for operation in mlir.operations(copy):
             operation.location = _inside(call.location, operation.location)
-        block = copy.regions[0].blocks[0]
-        for argument, operand in zip(block.arguments, call.operands, strict=True):
-            argument.replace_all_uses_with(operand)
-        *body, ending = block.operations
-        for operation in body:
-            operation.move_before(call)
-        for result, value in zip(call.results, ending.operands, strict=True):
-            result.replace_all_uses_with(value)
-        copy.erase()
-        call.erase()
+        inlining.replace_call(call, copy)
 
 
 def _inside(call: Any, own: Any) -> Any:

@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import chlo, stablehlo
 
 from ifrt_py.core.errors import CompileError
 from ifrt_py.frontends import jax_internals
-from ifrt_py.frontends.stablehlo import modules
+from ifrt_py.frontends.stablehlo import inlining, modules
 from ifrt_py.system.once import once
 
 _SIZE_TYPES = ("i32", "i64")
@@ -151,13 +151,7 @@ def _top_k(op: Any) -> Any:
 
 
 def _fusion(op: Any) -> Any:
-    block = op.regions[0].blocks[0]
-    for argument, operand in zip(block.arguments, op.operands, strict=True):
-        argument.replace_all_uses_with(operand)
-    *body, ending = block.operations
-    for inner in body:
-        inner.move_before(op)
-    return list(ending.operands)
+    return inlining.move_body(op.regions[0].blocks[0], op)
 
 
 def _bitcast(op: Any) -> Any:

@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
 from ifrt_py import Program
-from ifrt_py.frontends.stablehlo import entry, modules
+from ifrt_py.frontends.stablehlo import entry, inlining, modules
 from ifrt_py.testing.stages import MOST_OPS, Stage, Value
 
 _MOST_ELEMENTS = 32 << 20  # A stage takes no more ops once it returns this many.
@@ -36,22 +36,9 @@ def _inlined(program: Program) -> bytes:
     # Both backends have compiled the program, so its calls do not recurse.
     while calls := [op for op in _ops(module) if op.name == "func.call"]:
         for call in calls:
-            _inline(call, symbols[call.attributes["callee"].value])
+            callee = symbols[call.attributes["callee"].value]
+            inlining.replace_call(call, callee.operation.clone(ir.InsertionPoint(callee)).operation)
     return modules.to_bytecode(module)
-
-
-def _inline(call: Any, callee: Any) -> None:
-    copy = callee.operation.clone(ir.InsertionPoint(callee))
-    block = copy.regions[0].blocks[0]
-    for parameter, operand in zip(block.arguments, call.operands, strict=True):
-        parameter.replace_all_uses_with(operand)
-    *body, terminator = block.operations
-    for op in body:
-        op.move_before(call)
-    for result, returned in zip(call.results, terminator.operands, strict=True):
-        result.replace_all_uses_with(returned)
-    copy.operation.erase()
-    call.erase()
 
 
 def _ops(module: Any) -> list[Any]:
