@@ -67,15 +67,15 @@ def command(
     program = parameters.load_program(path, arrays := array_files.read(input_paths))
     if not is_trusted:
         trust.check(program, path)
-    is_onnx = program.format == "onnx"
-    names = [*backends, "onnxruntime" if is_onnx else "reference"][:2]
+    oracle = program.payload.default_backend or "reference"
+    names = [*backends, oracle][:2]
     inputs = array_files.as_inputs(program, arrays) if input_paths else _random(program, seed)
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(ifrt.get_client(name)) for name in names]
         first: Compile = clients[0].compile
         second: Compile = clients[1].compile
         labels = list(names)
-        if is_onnx and len(backends) == 1:
+        if oracle == "onnxruntime" and len(backends) == 1:
             second, labels[1] = functools.partial(_compile_plainly, clients[1]), f"plain {names[1]}"
         progress = stack.enter_context(Progress("comparing the outputs"))
 
@@ -111,7 +111,7 @@ def _random(program: ifrt.Program, seed: int) -> list[HostArray]:
     random = np.random.default_rng(seed)
 
     # ONNX refuses an index that StableHLO would clamp, and BERT has two token types.
-    integers = 2 if program.format == "onnx" else 4
+    integers = 2 if program.payload.checks_indices else 4
 
     def draw(spec: ifrt.ArraySpec) -> HostArray:
         if spec.shape == dimensions.ANY_RANK or spec.dtype.kind in "OT":

@@ -33,6 +33,7 @@ class Payload(abc.ABC):
         format: The name that `Backend.formats` lists.
         default_backend: The backend for the command line to use, if the default client cannot.
         has_strings: Whether programs of this format can take arrays of strings.
+        checks_indices: Whether an index that is out of bounds fails a run, and is not clamped.
     """
 
     __slots__ = ()
@@ -40,6 +41,7 @@ class Payload(abc.ABC):
     format: ClassVar[str]
     default_backend: ClassVar[str | None] = None
     has_strings: ClassVar[bool] = False
+    checks_indices: ClassVar[bool] = False
 
     @abc.abstractmethod
     def fingerprint(self, signature: Signature) -> str:

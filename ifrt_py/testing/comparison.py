@@ -1,5 +1,6 @@
 """Finds the first op of a program on which two backends differ."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,12 @@ from ifrt_py.testing.stages import Stage
 
 SLACK = 10
 """Rounding errors add up along a program, so it gets this many times one op's tolerance."""
+
+# By format. Each is imported when it is first needed, as one needs JAX and the other protobuf.
+_STAGES = {
+    "onnx": "ifrt_py.testing.stages.onnx:stages",
+    "stablehlo": "ifrt_py.testing.stages.stablehlo:stages",
+}
 
 Compile: TypeAlias = Callable[[Program], LoadedExecutable]
 
@@ -76,18 +83,13 @@ def first_difference(
 
 
 def _stages(program: Program) -> Iterator[Stage]:
-    # Imported late, as the one needs JAX and the other protobuf.
-    if program.format == "stablehlo":
-        from ifrt_py.testing.stages import stablehlo
-
-        return stablehlo.stages(program)
-    if program.format == "onnx":
-        from ifrt_py.testing.stages import onnx
-
-        return onnx.stages(program)
-    raise UnimplementedError(
-        f"{program.name}: only the ops of StableHLO and ONNX can be compared, not {program.format}"
-    )
+    if program.format not in _STAGES:
+        raise UnimplementedError(
+            f"{program.name}: only the ops of StableHLO and ONNX can be compared, "
+            f"not {program.format}"
+        )
+    stages: Iterator[Stage] = pkgutil.resolve_name(_STAGES[program.format])(program)
+    return stages
 
 
 def _mismatch(a: Any, b: Any, tolerance: float | None) -> str | None:

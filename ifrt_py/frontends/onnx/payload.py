@@ -26,6 +26,7 @@ class OnnxPayload(Payload):
     format = "onnx"
     default_backend = "onnxruntime"
     has_strings = True
+    checks_indices = True
 
     bytecode: bytes = attrs.field()
     external_data: Mapping[str, bytes] = attrs.field()
