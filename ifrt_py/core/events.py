@@ -1,13 +1,12 @@
 """What the profiler learns besides records: the ends of requests, and compiles."""
 
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias
 
 from ifrt_py.core.custom_options import CustomOptions
 from ifrt_py.core.outcomes import Outcome
 from ifrt_py.core.record import ExecutionRecord
 
 CompileKind: TypeAlias = Literal["trace", "compile", "load", "warm-up", "wait"]
-COMPILE_KINDS: tuple[CompileKind, ...] = get_args(CompileKind)
 
 STARTUP_KEY = "ifrt.startup"
 """A custom option that is True on the requests that the runtime makes to start a service."""

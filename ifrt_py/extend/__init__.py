@@ -10,7 +10,6 @@ from ifrt_py.backend import Launch
 from ifrt_py.core.ambient import AMBIENT
 from ifrt_py.core.errors import Code, code_of, error_from_code
 from ifrt_py.core.events import (
-    COMPILE_KINDS,
     PROMPT_TOKENS_COUNTER,
     STARTUP_KEY,
     TOKENS_COUNTER,
@@ -39,7 +38,6 @@ from ifrt_py.runtime.request import REQUEST, watch_blocks
 
 __all__ = [
     "AMBIENT",
-    "COMPILE_KINDS",
     "OUTCOMES",
     "PROMPT_TOKENS_COUNTER",
     "REQUEST",

@@ -50,9 +50,6 @@ class Collector:
         self._inbox = Inbox()
         self._inbox.plain_records = accounting.plain_records(self._inbox.records.items)
 
-    def is_covered_by(self, delivery: Delivery) -> bool:
-        return delivery.client is None or delivery.client is self.client()
-
     def attach(self, deliveries: Sequence[Delivery]) -> None:
         """Has the client's calls observed for these, or not at all if there are none."""
         self.deliveries = deliveries

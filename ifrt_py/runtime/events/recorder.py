@@ -121,7 +121,7 @@ class Recorder:
                 known[client] = collector = Collector(client)
                 self._collectors += (collector,)
         for collector in self._collectors:
-            collector.attach([each for each in deliveries if collector.is_covered_by(each)])
+            collector.attach([each for each in deliveries if each.covers([collector.client()])])
         self._collectors = tuple(each for each in self._collectors if each.deliveries)
         ENDINGS.is_read = COMPILES.is_read = any(each.takes_events for each in deliveries)
         if deliveries and self._thread is None:

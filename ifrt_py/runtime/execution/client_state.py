@@ -48,6 +48,7 @@ class ClientState:
 
     Attributes:
         backend: The client's backend.
+        local_devices: Its devices in this process.
         refusal: Why calls are refused, or None while it is open.
         queued: The requests that its queues hold, by id.
         inbox: Set by the recorder while the client has observers.
@@ -61,6 +62,8 @@ class ClientState:
         self.phase = Phase.OPEN
         self.refusal: str | None = None
         self.inbox: Inbox | None = None
+        own = backend.process_index
+        self.local_devices = tuple(d for d in backend.devices if d.process_index == own)
         self.in_flight = InFlight()
         self.queued: dict[int, Request] = {}
         self._calls: list[int] = []  # the thread of each call in progress, off the fast path
@@ -86,11 +89,6 @@ class ClientState:
     def check_open(self, subject: str) -> None:
         if self.refusal is not None:
             raise FailedPreconditionError(f"{subject}: {self.refusal}")
-
-    @property
-    def local_devices(self) -> tuple[Device, ...]:
-        own = self.backend.process_index
-        return tuple(device for device in self.backend.devices if device.process_index == own)
 
     def memory_stats(self) -> dict[Device, dict[str, int]]:
         """See `Client.memory_stats`."""
