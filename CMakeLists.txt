@@ -31,6 +31,9 @@ add_extension(runtime ifrt_py
 
 add_extension(onnxruntime ifrt_onnxruntime backends/ifrt_onnxruntime/cpp/plain_run.cc)
 
+add_extension(profiling ifrt_profiling profiling/ifrt_profiling/cpp/threads.cc)
+target_include_directories(profiling PRIVATE ifrt_py/runtime/cpp)
+
 add_extension(xla ifrt_xla
   backends/ifrt_xla/cpp/module.cc backends/ifrt_xla/cpp/run.cc backends/ifrt_xla/cpp/probes.cc
   backends/ifrt_xla/cpp/kernel_api.cc backends/ifrt_xla/cpp/shortcut.cc

@@ -4,11 +4,11 @@ TORCH ?= torch==2.13.0
 CLANG ?= clang++
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := CMakeLists.txt $(wildcard ifrt_py/runtime/cpp/* backends/*/cpp/*.* backends/ifrt_xla/cpp/*/* backends/ifrt_xla/include/*/*)
+NATIVE := CMakeLists.txt $(wildcard ifrt_py/runtime/cpp/* profiling/*/cpp/* backends/*/cpp/*.* backends/ifrt_xla/cpp/*/* backends/ifrt_xla/include/*/*)
 RUNTIME_TESTS := $(addprefix tests/,backend core $(addprefix runtime/,execution events test_client.py test_executable.py test_result.py))
 CUDA_PACKAGES := $(addsuffix ==0.11.2,jax jax-cuda13-plugin jax-cuda13-pjrt) nvidia-cuda-nvcc nvidia-nvvm
 CUDA_PACKAGES += nanobind scikit-build-core pytest-timeout pytest-xdist
-TORCH_PACKAGES := $(TORCH) "transformers>=5" pytest-timeout
+TORCH_PACKAGES := $(TORCH) "transformers>=5" fastapi psutil pytest-timeout uvicorn
 CLANG_PACKAGES := flatbuffers psutil pytest-timeout
 NEWEST_PACKAGES := "jax>=0.12.2,<0.13" equinox flatbuffers flax psutil pytest-timeout pytest-xdist
 CLANG_TESTS := $(RUNTIME_TESTS) tests/onnx_backend/test_calls.py $(addprefix tests/xla/,packing test_instrument.py test_options_inside.py)
@@ -84,7 +84,7 @@ sanitize: ## Run the native code under AddressSanitizer and ThreadSanitizer
 	$(PYTHON) -m venv .venv-clang
 	CXX=$(CLANG) .venv-clang/bin/python -m pip install --editable ".[onnx,prometheus,testing]" $(CLANG_PACKAGES) $(INSTALL_ARGS)
 	@# An install goes on without the extensions if they fail to build.
-	.venv-clang/bin/python -c 'import ifrt_py._native, ifrt_xla._native, ifrt_onnxruntime._native'
+	.venv-clang/bin/python -c 'import ifrt_py._native, ifrt_xla._native, ifrt_onnxruntime._native, ifrt_profiling._native'
 	@touch $@
 
 test-clang: .venv-clang/installed ## Build the extensions with clang, and run the tests that use them
@@ -116,8 +116,8 @@ onnx-demo: .venv-torch/installed ## Serve an ONNX file and a PyTorch module, and
 test-torch: .venv-torch/installed ## Run the tests that need PyTorch
 	.venv-torch/bin/python -m pytest tests/pytorch $(ARGS)
 
-bench-torch: .venv-torch/installed ## Measure how much op time has a PyTorch module's name
-	.venv-torch/bin/python -m benchmarks torch_names
+bench-torch: .venv-torch/installed ## Measure what instrument adds to PyTorch, and how much op time has a name
+	.venv-torch/bin/python -m benchmarks libraries torch_names
 
 test-onnx-nodes: $(VENV)/installed-dev ## Run onnx's node tests, through us and on ONNX Runtime itself
 	PYTHONPATH=tests $(BIN)/python -m onnx_nodes $(ARGS)

@@ -50,4 +50,4 @@ def test_a_failure_shows_in_the_status_and_does_not_stop_the_rest(tmp_path):
 def test_it_builds_and_runs_whole_with_only_what_a_gpu_machine_has(tmp_path):
     steps = check(tmp_path, "--backend", "cpu")
     assert_sound(steps)
-    assert len(steps) == 10
+    assert len(steps) == 11

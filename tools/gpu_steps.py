@@ -1,5 +1,6 @@
 """The steps of `gpu-check`. Each runs in its own process, and writes its rows as it gets them."""
 
+import importlib.util
 import json
 import statistics
 import sys
@@ -218,6 +219,42 @@ def sampler(client: ifrt.Client) -> Iterator[Row]:
         "each right or skipped",
         right + sampling.skipped == 10,
     )
+
+
+def pytorch(client: ifrt.Client) -> Iterator[Row]:
+    if importlib.util.find_spec("torch") is None:
+        yield Row("PyTorch", "not installed, so not checked")
+        return
+    import torch
+
+    device, side = ("cpu", 256) if client.devices[0].platform == "cpu" else ("cuda", 4096)
+    wait = getattr(torch, device).synchronize
+    long, short = (
+        torch.nn.Sequential(*[torch.nn.Linear(side, side, device=device)] * n) for n in (40, 1)
+    )
+    x = torch.ones(side, side, device=device)
+    with torch.no_grad(), ifrt_profiling.instrument(), ifrt_profiling.Ledger() as ledger:
+        long(x), wait()
+        began = time.perf_counter_ns()
+        for key, module in (("long", long), ("short", short)):
+            with ifrt.request(key):
+                module(x)
+        wait()
+        wall_ns = time.perf_counter_ns() - began
+        if device == "cuda":  # while the first two may still be on their way to the ledger
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                captured = short(x)
+            graph.replay()
+            is_same = bool(torch.equal(captured, short(x)))
+            yield Row("a graph that was captured meanwhile", str(is_same), "True", is_same)
+    (first,), (second,) = ledger.records("long"), ledger.records("short")
+    is_measured = not (first.estimated or second.estimated)
+    yield Row("PyTorch's times are measured", str(is_measured), "True", is_measured)
+    share, ratio = (first.run_ns + second.run_ns) / wall_ns, first.run_ns / second.run_ns
+    yield Row(
+        "their share of the time until all ended", f"{share:.2f}", ">= 0.8", 0.8 <= share <= 1
+    )
+    yield Row("40 layers against one behind them", f"{ratio:.1f}x", ">= 10x", ratio >= 10)
 
 
 def tests(client: ifrt.Client) -> Iterator[Row]:

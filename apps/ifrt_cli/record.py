@@ -13,6 +13,7 @@ import click
 
 from ifrt_cli import recording
 from ifrt_cli.display import echo_notes
+from ifrt_profiling.instrumenters import web
 from ifrt_profiling.store import ledger_file
 
 _PYTHON = r"(?:\S*/)?python[\d.]*"
@@ -28,14 +29,21 @@ _HAS_HOOK = "import sys; sys.exit('_ifrt_record' not in sys.modules)"
     help="The file to append to. Other processes add their id to its name, as any does that finds "
     "it in use.",
 )
+@click.option(
+    "--tenant-header",
+    metavar="NAME",
+    help="The HTTP header that says which tenant a request is for, such as X-Tenant.",
+)
 @click.argument("program", nargs=-1, required=True, metavar="-- COMMAND...")
-def command(ledger: Path, program: tuple[str, ...]) -> None:
-    """Run a Python program as it is, and keep a ledger of all that JAX executes in it.
+def command(ledger: Path, tenant_header: str | None, program: tuple[str, ...]) -> None:
+    """Run a Python program as it is, and keep a ledger of its requests.
+
+    It covers JAX, PyTorch and ONNX Runtime, and Starlette, FastAPI, Flask and Django.
 
     \b
     Examples:
       ifrt record -- python app.py
-      ifrt record --ledger service.jsonl -- uvicorn app:app --workers 2
+      ifrt record --tenant-header X-Tenant -- uvicorn app:app --workers 2
     """
     if (executable := shutil.which(program[0])) is None:
         remedy = (
@@ -44,6 +52,7 @@ def command(ledger: Path, program: tuple[str, ...]) -> None:
         raise click.UsageError(f"cannot run {program[0]}, which is not a command{remedy}.")
     ledger_file.check(ledger)  # so that a bad path shows now, and not in the program
     variables = {**os.environ, recording.LEDGER: str(ledger.absolute()), recording.FIRST: ""}
+    variables[recording.TENANT] = "" if tenant_header is None else web.checked_header(tenant_header)
     # It is no error, as that Python may only be a launcher's.
     if not _is_recorded(python := _python_of(executable), variables):
         remedy = "install ifrt-py there, or install it again"

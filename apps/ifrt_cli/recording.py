@@ -1,32 +1,34 @@
-"""The part of `ifrt record` that runs inside the program, once that has imported JAX or us."""
+"""The part of `ifrt record` that runs inside the program, once there is something to record."""
 
 import contextlib
 import functools
 import itertools
 import os
-import sys
 import threading
-from collections.abc import Callable, Hashable
-from importlib import import_module
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from ifrt_cli import last_calls
+from ifrt_profiling import instrument
+from ifrt_profiling.collect.incidents import IncidentSampler
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
-from ifrt_py import extend
+from ifrt_profiling.instrumenters.instrumentation import Instrumentation
+from ifrt_py import ExecutionRecord, extend
 from ifrt_py.system import threads
-from ifrt_py.system.once import once
 
-LEDGER, FIRST = "IFRT_RECORD", "IFRT_RECORD_FIRST"
-"""The variables that name the file, and the id of the program's first Python process."""
+LEDGER, FIRST, TENANT = "IFRT_RECORD", "IFRT_RECORD_FIRST", "IFRT_RECORD_TENANT"
+"""The variables with the file, the id of the program's first Python process, and a header."""
 
 PATIENCE_SECONDS = 2.0
+FIRST_REQUESTS = 3
 
 
 class Run(Hashable, Protocol):
     """What startup/_ifrt_record.py knows of the process."""
 
     ledger: str
+    tenant_header: str | None
 
     @property
     def is_first(self) -> bool: ...
@@ -37,20 +39,13 @@ class Run(Hashable, Protocol):
 
 
 def start(run: Run) -> None:
-    """Gives the process a ledger, and has the default client take all that JAX executes."""
-    _record(run)
-    if "jax" in sys.modules:
-        _instrument()
+    """Gives the process a ledger, and instruments what it has imported and will import."""
+    _record(run).instrument()
 
 
 @functools.cache  # `start` is called after each of several imports
 def _record(run: Run) -> "_Recording":
     return _Recording(run)
-
-
-@once
-def _instrument() -> None:
-    import_module("ifrt_xla.instrumentation").instrument_for_good()
 
 
 class _Recording:
@@ -63,11 +58,21 @@ class _Recording:
         self._run = run
         self._writers: dict[int, LedgerWriter | None] = {}  # by process; None if it failed
         self._locks: dict[int, threading.RLock] = {}  # a forked child may inherit one that is held
+        self._instrumented: Instrumentation | None = None
         threads.stop_listing()
         last_calls.before_ending(self._end)
         last_calls.before_becoming_another_program(lambda: self._save(LedgerWriter.prepare_to_end))
         extend.watch_clients(self._open)
         extend.watch_blocks(self._open)
+
+    def instrument(self) -> None:
+        """Calling it again takes in what has just been imported, while our own imports are safe."""
+        earlier, self._instrumented = (
+            self._instrumented,
+            instrument(tenant_header=self._run.tenant_header),
+        )
+        if earlier is not None:
+            earlier.close()
 
     def _open(self, _: object) -> None:
         if (process := os.getpid()) not in self._writers:
@@ -81,9 +86,11 @@ class _Recording:
         spares = (path.with_stem(f"{path.stem}.{number}") for number in numbers)
         last_calls.before_answering_its_parent(lambda: self._save(LedgerWriter.catch_up))
         try:
-            return LedgerWriter(
-                None, path if self._run.is_first else next(spares), spare_paths=spares
-            )
+            first = path if self._run.is_first else next(spares)
+            writer = LedgerWriter(None, first, spare_paths=spares)
+            IncidentSampler(writer.add_sample)
+            _EmptyRequests(self._run)
+            return writer
         except Exception as error:  # the program must run all the same
             self._run.say(f"not recording process {process}: {error}")
             return None
@@ -97,3 +104,30 @@ class _Recording:
         if (writer := self._writers.get(os.getpid())) is not None:
             with contextlib.suppress(RuntimeError):
                 threads.OwnThread(lambda: write(writer), "ifrt-save").join(PATIENCE_SECONDS)
+
+
+class _EmptyRequests:
+    """Says so at once if a process's first requests run nothing. A server may run for weeks."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._count, self._is_settled = run, 0, False
+        self._has_started = threading.Event()
+        self._stream = extend.subscribe(self._take)
+        self._has_started.set()
+
+    def _take(self, events: Sequence[extend.Event]) -> None:
+        if self._is_settled:
+            return
+        ends = [event for event in events if isinstance(event, extend.RequestEnd)]
+        self._count += len(ends)
+        has_run = isinstance(events[0], ExecutionRecord) or any(end.executions for end in ends)
+        self._is_settled = has_run or self._count >= FIRST_REQUESTS
+        if self._is_settled and not has_run:
+            self._run.say(
+                f"the first {FIRST_REQUESTS} requests of process {os.getpid()} ran nothing on JAX, "
+                "PyTorch or ONNX Runtime, so all their time is recorded as time on the host"
+            )
+        if self._is_settled and self._has_started.wait():
+            # From its own thread, closing would drop the events that are queued, and warn of it.
+            with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter exits
+                threads.OwnThread(self._stream.close, "ifrt-close")

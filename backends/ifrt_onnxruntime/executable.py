@@ -88,8 +88,8 @@ class SessionExecutable(Executable):
         self._refuse_empty(args)  # shapes that have never run always come this way
         options = RunOptions(launch)
         launch.on_cancel(options.terminate)
-        tracers = tuple(self._tracers)
-        with profiled(options, launch, tracers) if tracers else contextlib.nullcontext():
+        tracers = [tracer for tracer in tuple(self._tracers) if tracer.wants(launch.id)]
+        with profiled(options.handle, launch, tracers) if tracers else contextlib.nullcontext():
             if self._plain is None or len(args) > self._input_count:
                 return values.run(self._session, self.program, self._types, args, options.handle)
             return self._plain.run(args, options.handle)  # type: ignore[no-any-return]

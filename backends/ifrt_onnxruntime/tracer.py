@@ -13,11 +13,11 @@ from typing import NamedTuple
 import attrs
 
 from ifrt_onnxruntime.c_api import api
-from ifrt_onnxruntime.run_options import RunOptions
 from ifrt_py import Op, backend
 from ifrt_py.backend import Launch
 
 MAX_PROFILE_BYTES = 2**29  # about a million ops
+MAX_OBSTACLES = 1_000_000
 
 _SUFFIX = "_kernel_time"
 
@@ -35,6 +35,7 @@ class Tracer(backend.Tracer):
     def __init__(self, running: list["Tracer"], device: str) -> None:
         self.dropped = 0
         self._profiles: dict[int, Profile] = {}
+        self._obstacles: dict[int, str] = {}
         self._room, self._lock = MAX_PROFILE_BYTES, threading.Lock()
         self._running, self._device = running, device
         running.append(self)
@@ -47,6 +48,13 @@ class Tracer(backend.Tracer):
             else:
                 self._profiles[launch_id] = profile
                 self._room -= len(profile.text)
+
+    def add_obstacle(self, launch_id: int, reason: str) -> None:
+        if len(self._obstacles) < MAX_OBSTACLES:
+            self._obstacles[launch_id] = reason
+
+    def obstacle(self, launch_id: int) -> str | None:
+        return self._obstacles.get(launch_id)
 
     def stop(self) -> Mapping[int, Sequence[Op]]:
         self._running.remove(self)
@@ -63,12 +71,12 @@ class Tracer(backend.Tracer):
 
 
 @contextlib.contextmanager
-def profiled(options: RunOptions, launch: Launch, tracers: Sequence[Tracer]) -> Iterator[None]:
-    """Profiles the run in the block for `tracers`. A profile that is lost never fails the run."""
+def profiled(options: int, launch: Launch, tracers: Sequence[Tracer]) -> Iterator[None]:
+    """Profiles the block's run, which takes that `OrtRunOptions`. A lost profile never fails it."""
     profile, folder = None, None
     with contextlib.suppress(OSError):
         folder = tempfile.TemporaryDirectory(prefix="ifrt-", ignore_cleanup_errors=True)
-        api().RunOptionsEnableProfiling(options.handle, os.fsencode(Path(folder.name, "run")))
+        api().RunOptionsEnableProfiling(options, os.fsencode(Path(folder.name, "run")))
     start_ns = time.time_ns()
     try:
         yield

@@ -16,7 +16,7 @@ MAX_VARIANTS = 64
 
 _lock = threading.RLock()
 _active: "_Patches | None" = None
-_is_for_good = False
+_has_fallback = False
 
 
 def instrument(client: Client | None = None) -> "Instrumentation":
@@ -45,16 +45,25 @@ def instrument(client: Client | None = None) -> "Instrumentation":
         return handle
 
 
-def instrument_for_good() -> None:
-    """For `ifrt record`: the default client takes JAX's work whenever `instrument` names no other.
+def patch(patches: extend.Patches) -> None:
+    """For `ifrt_profiling.instrument`: the default client takes what no `instrument` has claimed.
 
     It makes no client, as that would start JAX before the program has set it up.
     """
-    global _is_for_good
+    global _has_fallback
     with _lock:
         if _active is None:
             _patch_for(None)
-        _is_for_good = True
+        _has_fallback = True
+    patches.callback(_end_fallback)
+
+
+def _end_fallback() -> None:
+    global _has_fallback
+    with _lock:
+        _has_fallback = False
+        if _active is not None and not _active.users:
+            _unpatch()
 
 
 def _patch_for(client: Client | None) -> None:
@@ -85,7 +94,7 @@ class Instrumentation:
         with _lock:
             if _active is not None and self in _active.users:
                 _active.users.remove(self)
-                if not _active.users and _is_for_good:
+                if not _active.users and _has_fallback:
                     _patch_for(None)
                 elif not _active.users:
                     _unpatch()

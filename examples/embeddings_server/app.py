@@ -13,7 +13,8 @@ import ifrt_py as ifrt
 from examples import openai_api
 from examples.embeddings_server import protocol
 from examples.embeddings_server.embedder import Embedded, Embedder
-from ifrt_profiling.asgi import MAX_HEADER_CHARACTERS, RequestMiddleware
+from ifrt_profiling.asgi import RequestMiddleware
+from ifrt_profiling.collect.http import MAX_HEADER_CHARACTERS
 
 
 def create_app(

@@ -3,7 +3,7 @@
 import abc
 import collections
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from ifrt_py.core.op import Op
@@ -17,10 +17,13 @@ class Tracer(abc.ABC):
     Attributes:
         dropped: How many ops did not fit.
         foreign_ops: Once its ops have been read, how many more belonged to no execution of ours.
+        only: If a sampler sets it, the ids of the executions that it wants. The others' ops are
+            thrown away, so a tracer may spare those executions the cost.
     """
 
     dropped: int = 0
     foreign_ops: int = 0
+    only: Container[int] | None = None
 
     @abc.abstractmethod
     def stop(self) -> Mapping[int, Sequence[Op]]:
@@ -34,6 +37,14 @@ class Tracer(abc.ABC):
     def should_have_ops(self, launch_id: int) -> bool:
         """Whether a blank profile of this execution shows that the profiler failed in silence."""
         return False
+
+    def obstacle(self, launch_id: int) -> str | None:
+        """Why it did not try to get this execution's ops, if it did not."""
+        return None
+
+    def wants(self, launch_id: int) -> bool:
+        """Whether this execution's ops will be kept."""
+        return self.only is None or launch_id in self.only
 
 
 def with_defaults(tracer: Any) -> Tracer:

@@ -20,10 +20,13 @@ from ifrt_py.core.events import (
     counts_as_loss,
 )
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text, outcome_of
-from ifrt_py.core.record import Shapes, recorded_shapes
+from ifrt_py.core.record import MAX_SHAPES, Shapes, recorded_shapes
+from ifrt_py.extend.library import CURRENT_CALL, Library, LibraryBackend
+from ifrt_py.extend.patches import Patches
 from ifrt_py.runtime import lifetime
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.compiles import explaining_compiles, note_compile
+from ifrt_py.runtime.events.accounting import epoch_offset
 from ifrt_py.runtime.events.delivery import Delivery
 from ifrt_py.runtime.events.subscription import EventStream
 from ifrt_py.runtime.execution.client_state import ClientState, open_clients
@@ -38,6 +41,8 @@ from ifrt_py.runtime.request import REQUEST, watch_blocks
 
 __all__ = [
     "AMBIENT",
+    "CURRENT_CALL",
+    "MAX_SHAPES",
     "OUTCOMES",
     "PROMPT_TOKENS_COUNTER",
     "REQUEST",
@@ -52,15 +57,20 @@ __all__ = [
     "ForeignLauncher",
     "JittedFunction",
     "LaunchHook",
+    "Library",
+    "LibraryBackend",
     "Outcome",
+    "Patches",
     "RequestEnd",
     "Shapes",
     "client_of",
     "code_of",
     "counts_as_loss",
     "ensure_request",
+    "epoch_offset",
     "error_from_code",
     "error_text",
+    "executable_of",
     "explaining_compiles",
     "is_exiting",
     "next_id",
@@ -102,3 +112,9 @@ def client_of(launch: Launch) -> ClientState:
     assert isinstance(launch, Execution)
     client: ClientState = launch.info.client()
     return client
+
+
+def executable_of(launch: Launch) -> str:
+    """The name of what that launch runs."""
+    assert isinstance(launch, Execution)
+    return launch.info.name

@@ -11,10 +11,12 @@ from ifrt_py.core.tables import printable, table_text
 from ifrt_py.system import files, protobuf, reentry
 from ifrt_py.system.files import OWNER_ONLY, FilePath
 from ifrt_py.system.once import once
+from ifrt_py.system.threads import OwnThread
 
 __all__ = [
     "OWNER_ONLY",
     "FilePath",
+    "OwnThread",
     "append_memory_stats",
     "checks",
     "copy_failure",

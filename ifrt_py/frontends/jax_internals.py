@@ -98,10 +98,10 @@ def trace_settings() -> dict[str, Any]:
     return dict(zip(names, config.trace_context(), strict=True))
 
 
-def static_arguments(jitted: Any) -> tuple[Any, tuple[int, ...], tuple[str, ...]]:
-    """A function's `inspect.Signature` or None, and its static numbers and names."""
+def static_arguments(jitted: Any) -> tuple[Any, tuple[int, ...], tuple[str, ...], str]:
+    """A function's `inspect.Signature` or None, its static numbers and names, and its origin."""
     info = jitted._jit_info
-    return info.fun_signature, info.static_argnums, info.static_argnames
+    return info.fun_signature, info.static_argnums, info.static_argnames, info.fun_sourceinfo
 
 
 def traced_with_leaves(

@@ -97,12 +97,14 @@ class Request:
         clients: The states of the clients that it has used. Their observers hear of its end.
         executable: The name of the first that it asked for, or "".
         executions: How many observed executions it has launched.
+        first_use_ns: When it first launched or compiled something, on the monotonic clock; or 0.
+        ended_ns: When it ended, if anyone observed that; or 0.
     """
 
     __slots__ = (
         *("id", "request_id", "options", "custom_options", "weight", "received_ns", "context"),
         *("executions", "_latest_client", "_whole", "_state", "_ended_by", "_has_step", "_tokens"),
-        *("_latest_step", "__dict__"),
+        *("_latest_step", "ended_ns", "__dict__"),
     )  # fmt: skip
     _latest_step: int  # a `Step.id`, once it has had one that may end it
 
@@ -112,6 +114,7 @@ class Request:
     parent_id: int | None = None
     clients: tuple[object, ...] = ()
     executable: str = ""
+    first_use_ns: int = 0
     _abandoned_on = 0  # the id of the execution that its caller stopped waiting for
     _is_reported = False
     _waiting_again_ns = 0
@@ -128,7 +131,7 @@ class Request:
         self._whole = whole = REQUEST.get()
         self.request_id: int = whole.request_id if whole else (ids.origin or ids.draw()) + number
         self._state, self._ended_by, self._has_step = _OPEN, _LAST_EXECUTION, False
-        self.executions = 0
+        self.executions = self.ended_ns = 0
         self._latest_client: object = None
 
     @classmethod
@@ -172,11 +175,11 @@ class Request:
                 "context with contextvars.copy_context().run"
             )
         self._ended_by = _BLOCK
+        if self._whole is not None:
+            self._whole, self.request_id = None, across_processes(self.id)
         if _block_watchers:
             for watcher in _block_watchers:
                 watcher(self)
-        if self._whole is not None:
-            self._whole, self.request_id = None, across_processes(self.id)
         if (outer := REQUEST.get()) is not None:
             self.parent_id = outer.request_id
         self._tokens = AMBIENT.set(self.custom_options), REQUEST.set(self)
@@ -248,11 +251,20 @@ class Request:
 
     def _report(self, outcome: outcomes.Outcome, error: str | None, is_final: bool) -> None:
         if ENDINGS.is_read:
+            self.ended_ns = now = time.monotonic_ns()
             # `tuple.__new__` costs half of what the constructor does.
-            ending = tuple.__new__(Ending, (self, time.monotonic_ns(), outcome, error, is_final))
+            ending = tuple.__new__(Ending, (self, now, outcome, error, is_final))
             ENDINGS.add(ending, not self.executions)  # with a record, a request is not lost whole
 
     # Its work
+
+    def add_options(self, options: Mapping[str, object]) -> None:
+        """From inside its block, for what is known only now, such as a route.
+
+        Its end has them, and so do the later executions of this thread or task.
+        """
+        self.custom_options = self.custom_options | options
+        AMBIENT.set(AMBIENT.get() | options)
 
     def note_client_used(self, client: object, executable: str) -> None:
         """The fast path calls this only when `client` is not the latest."""
@@ -260,6 +272,7 @@ class Request:
         whole._latest_client, whole.executable = client, whole.executable or executable
         if client not in whole.clients:
             whole.clients += (client,)
+            whole.first_use_ns = whole.first_use_ns or time.monotonic_ns()
 
     def count_execution(self, client: object, executable: str) -> None:
         """It has launched an observed execution."""
@@ -307,12 +320,14 @@ class Request:
         return f"Request(id={self.id}, custom_options={self.custom_options})"
 
 
-def watch_blocks(watcher: Callable[[Request], object]) -> None:
-    """From now on, calls `watcher` with each request that is entered as a `with` block.
+def watch_blocks(watcher: Callable[[Request], object]) -> Callable[[], None]:
+    """Calls `watcher` with each request that is entered as a `with` block, on its own thread.
 
-    With `watch_clients`, this lets a plug-in put off subscribing until there is something to see.
+    The result ends the watching. With `watch_clients`, this lets a plug-in put off subscribing
+    until there is something to see.
     """
     _block_watchers.append(watcher)
+    return lambda: _block_watchers.remove(watcher)
 
 
 def request(key: Any, **options: Any) -> Request:

@@ -13,6 +13,7 @@ from ifrt_profiling.collect.gathering import gather
 from ifrt_profiling.collect.ledger import Ledger
 from ifrt_profiling.collect.sampler import Sampler
 from ifrt_profiling.collect.tracing import trace
+from ifrt_profiling.instrumenters.instrumentation import instrument
 from ifrt_profiling.report.table import to_table, write_csv
 from ifrt_profiling.store.gaps import Gaps
 from ifrt_py import ExecutionRecord, Op
@@ -29,6 +30,7 @@ __all__ = [
     "Summary",
     "Trace",
     "gather",
+    "instrument",
     "load",
     "straggler",
     "summarize",

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import attrs
 
 from ifrt_profiling.analysis.stragglers import straggler
-from ifrt_profiling.asgi import ARRIVED_NS
 from ifrt_profiling.collect.checks import check_client, option_names
 from ifrt_profiling.collect.exporter import Exporter, encodable
+from ifrt_profiling.collect.http import ARRIVED_NS
 from ifrt_profiling.extras import MissingExtraError
 from ifrt_py import (
     PROFILING_KEY,

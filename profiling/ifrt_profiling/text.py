@@ -5,6 +5,9 @@ import json
 
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 
+ROUTE = "route"
+"""The custom option that has the template of an HTTP request's path."""
+
 
 def option_text(value: object) -> str:
     """A custom option's value. A string stays exactly as it is."""

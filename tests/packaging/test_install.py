@@ -110,7 +110,10 @@ def test_the_wheel_has_every_file_of_the_packages_and_no_other(wheel):
     expected |= {f"{package.name}/py.typed" for package in PACKAGES}
     expected |= {"_ifrt_record.py", "ifrt_record.pth"}  # which start `ifrt record` in a process
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
-    expected |= {f"{name}/_native{suffix}" for name in ("ifrt_py", "ifrt_xla", "ifrt_onnxruntime")}
+    expected |= {
+        f"{name}/_native{suffix}"
+        for name in ("ifrt_py", "ifrt_xla", "ifrt_onnxruntime", "ifrt_profiling")
+    }
     with zipfile.ZipFile(wheel) as opened:
         assert {name for name in opened.namelist() if ".dist-info/" not in name} == expected
 

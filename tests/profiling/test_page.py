@@ -11,6 +11,7 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from gates import MATRIX, Gate, keyed
 from ifrt_cli import main
+from ifrt_profiling.store import ledger_lines, schema
 from ifrt_profiling.store.store import Entry
 from ifrt_profiling.text import duration_text
 from ifrt_py import serving
@@ -216,3 +217,31 @@ def test_the_page_the_table_and_the_json_agree(page, show, tmp_path):
         assert (cells[0], cells[2], cells[-1]) == (group["value"], device, p99)
         (line,) = (line for line in table.splitlines() if line.startswith(f"{group['value']} "))
         assert (device in line, line.endswith(p99)) == (True, True)
+
+
+def test_the_detail_has_the_causes_that_explain_gives(page, show, tmp_path):
+    events = [
+        schema.Record(n, n, "<b>f", {}, EPOCH + n * MS, 0, 0, MS, input_shapes=((1, 16),))
+        for n in range(9)
+    ]
+    events += [
+        schema.Record(9, 9, "<b>f", {}, EPOCH + 160 * MS, 0, 0, 40 * MS, request_id=1),
+        schema.End(1, {"profiling_key": "victim"}, EPOCH, 200 * MS),
+        schema.End(2, {"profiling_key": "<i>culprit"}, EPOCH, 170 * MS),
+        schema.Compile(1, "wait", "<b>f", EPOCH + 100 * MS, 60 * MS),
+        schema.Compile(2, "compile", "<b>f", EPOCH + 95 * MS, 65 * MS, cause="x grew"),
+    ]
+    events[9].input_shapes = ((1, 512),)
+    blocked = {"blocked event loop": 90 * MS}
+    look = schema.Look(EPOCH, 90 * MS, blocked, "app.py:12", "", "<u>app.py:31", 2)
+    lines = map(ledger_lines.line_of, [*events, schema.Looks(1, (look,))])
+    (path := tmp_path / "ledger.jsonl").write_bytes(b"".join(lines))
+    show(str(path))
+    said = [line.strip() for line in str(ifrt_profiling.load(path).explain()).splitlines()]
+    for part, expected in {
+        "host": "Request <i>culprit blocked the loop at <u>app.py:31.",
+        "compile": "while <i>culprit compiled <b>f, because x grew.",
+        "running": "<b>f got [1, 512], not [1, 16], and took 40.0 ms, where 1.00 ms is usual.",
+    }.items():
+        shown = page.locator(f"#reasons-{part} p").all_inner_texts()
+        assert shown[0].endswith(expected) and set(shown) <= set(said)

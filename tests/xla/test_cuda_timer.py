@@ -1,62 +1,27 @@
 """The CUDA timer against a stand-in for the driver. Nothing here runs on a GPU."""
 
-import ctypes
-import os
-import subprocess
 import time
 import types
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import ifrt_py as ifrt
+from cuda_stand_in import Gpus, build
 from gates import MATRIX, Callback, keyed
 from ifrt_profiling import Ledger
+from ifrt_py.extend import cuda_driver
+from ifrt_py.extend import cuda_timer as cuda
 from ifrt_xla.platforms import CpuBackend
-from ifrt_xla.timing import cuda, cuda_driver, timer
+from ifrt_xla.timing import timer
 
 MS = 10**6
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    built, source = (
-        tmp_path_factory.mktemp("cuda") / "libcuda.so",
-        Path(__file__).with_name("cuda_stand_in.cc"),
-    )
-    command = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", source, "-o", built]
-    subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
-    return str(built)
-
-
-class Gpus:
-    """Devices with one stream each, and a host's clock that moves with theirs."""
-
-    def __init__(self, library):
-        self.script, self.streams, self.now = ctypes.CDLL(library), {}, time.monotonic_ns()
-        self.script.new_stream.restype = ctypes.c_void_p
-        self.script.fail(b"")
-        self.timer = cuda.CudaTimer(lambda: cuda_driver.Driver(library), self._stream_of)
-
-    def _stream_of(self, device):
-        self.streams[device] = self.script.new_stream(len(self.streams) + 1)
-        return self.streams[device]
-
-    def enqueue(self, device, ns):
-        self.script.enqueue(ctypes.c_void_p(self.streams[device]), ctypes.c_int64(ns))
-
-    def advance(self, ns):
-        self.now += ns
-        self.script.advance(ctypes.c_int64(ns))
-
-    def launch(self, **work):
-        if (stopwatch := self.timer.start(list(work), None, 1)) is not None:
-            for device, ns in work.items():
-                self.enqueue(device, ns)
-            stopwatch.stop()
-        return stopwatch
+    return build(tmp_path_factory)
 
 
 @pytest.fixture
@@ -135,6 +100,16 @@ def test_any_error_of_the_driver_is_logged_once_and_leaves_estimates(library, fu
         assert stopwatch.read()[:2] == (0, 0)
     assert (gpus.launch(a=0), gpus.script.context_depth()) == (None, 0)
     assert [f"{function} gave the error 999" in each.message for each in caplog.records] == [True]
+
+
+def test_it_asks_about_events_in_a_way_that_spoils_no_other_threads_capture(gpus, caplog):
+    stopwatch = gpus.launch(a=MS)
+    gpus.advance(MS), gpus.script.capture_elsewhere(True)
+    try:
+        assert stopwatch.read().end_ns == gpus.now
+    finally:
+        gpus.script.capture_elsewhere(False)
+    assert gpus.script.own_capture_mode() == 0 and not caplog.records
 
 
 def test_without_the_library_times_are_estimates(caplog):

@@ -4,7 +4,8 @@ It is installed at the top of site-packages, beside the `.pth` file that imports
 `sitecustomize`, such a file hides no other, and no launcher can hide it.
 
 It imports nothing that Python has not loaded or built in, and nothing of ours before the program
-imports JAX or us: the program may have modules of any name, variables to set, or forks to make.
+imports a library that we record, or makes a web application. The program may have modules of any
+name, variables to set, or forks to make.
 """
 
 import _thread
@@ -16,8 +17,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_LEDGER, _FIRST = "IFRT_RECORD", "IFRT_RECORD_FIRST"
-_WATCHED = ("jax", "ifrt_py", "ifrt_xla", "ifrt_profiling")
+_LEDGER, _FIRST, _TENANT = "IFRT_RECORD", "IFRT_RECORD_FIRST", "IFRT_RECORD_TENANT"
+_WATCHED = ("jax", "torch", "onnxruntime", "ifrt_py", "ifrt_xla", "ifrt_profiling")
+# The methods that make an application. A framework's import would be too early: the recording
+# imports NumPy, which reads variables such as OMP_NUM_THREADS that the program may yet set.
+_APPLICATIONS = {
+    "starlette.applications": ("Starlette", "__init__"),
+    "fastapi.applications": ("FastAPI", "__init__"),
+    "flask.app": ("Flask", "__init__"),
+    "django.core.handlers.base": ("BaseHandler", "load_middleware"),
+}
 
 
 class _Watcher:
@@ -30,14 +39,15 @@ class _Watcher:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name == "sitecustomize":  # Python looks for it once it has read every `.pth` file
             self._run.note_folders()
-        if name not in _WATCHED:
+        if name not in _WATCHED and name not in _APPLICATIONS:
             return None
         later = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         later = later[later.index(self) + 1 :]
         spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in later)), None)
         if spec is not None and hasattr(spec.loader, "path"):  # a loader for this module alone
             load = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: self._load(load, module)
+            then = self._load if name in _WATCHED else self._load_framework
+            spec.loader.exec_module = lambda module: then(load, module)
         return spec
 
     def _load(self, load: "Any", module: "Any") -> None:
@@ -48,6 +58,18 @@ class _Watcher:
                 self._run.start()
         finally:
             self._importing.remove(thread)
+
+    def _load_framework(self, load: "Any", module: "Any") -> None:
+        load(module)
+        class_name, method_name = _APPLICATIONS[module.__name__]
+        owner = getattr(module, class_name, None)
+        if (method := getattr(owner, method_name, None)) is not None:
+
+            def starting(*args: "Any", **kwargs: "Any") -> "Any":
+                self._run.start()
+                return method(*args, **kwargs)
+
+            setattr(owner, method_name, sys.modules["functools"].wraps(method)(starting))
 
 
 class _Installed:
@@ -88,6 +110,7 @@ class _Run:
         import time
 
         self.ledger, self._began = os.environ[_LEDGER], time.time()
+        self.tenant_header = os.environ.get(_TENANT) or None
         os.environ[_FIRST] = self._first = os.environ.get(_FIRST) or str(os.getpid())
         self._errors, self._has_ended = _identity(2), False
         self._folders, self._has_all_folders = sys.path[:], False
@@ -126,7 +149,9 @@ class _Run:
         if files := " ".join(map(_quoted, self._files())):
             self.say(f"to see where the time went, run: ifrt report {files} --html")
         else:
-            self.say("nothing was recorded, as the program ran nothing on JAX")
+            self.say(
+                "nothing was recorded, as the program ran nothing on JAX, PyTorch or ONNX Runtime"
+            )
 
     def _files(self) -> list[str]:
         """Those that were written since it began: the ledger's name, with any numbers in it."""

@@ -66,13 +66,13 @@ class Codes:
         ):
             return executable, self.of_executor(client, executable.unsafe_call)
         began, kind = time.monotonic_ns(), "wait"
-        try:
-            with self._locks.setdefault(computation, threading.RLock()):
+        with self._locks.setdefault(computation, threading.RLock()):
+            try:
                 if computation not in self._own:
                     kind = "compile"
                     self._own[computation] = _compiled(client, computation, reuse_jax_executable)
-        finally:
-            note(kind, began)
+            finally:
+                note(kind, began)  # under the lock, so that no waiter's call is seen first
         return self._own[computation]
 
 

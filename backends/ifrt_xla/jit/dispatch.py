@@ -108,8 +108,9 @@ class Dispatch:
         info: Any = None,
     ) -> None:
         self._target, self._name, self._cache_miss = target, name, cache_miss
-        static = (info.static_argnums, info.static_argnames) if info else ((), ())
-        self._calls = recompiles.Calls(info and info.fun_signature, *static)
+        static: tuple[Any, Any] = (info.static_argnums, info.static_argnames) if info else ((), ())
+        origin = info.fun_sourceinfo if info else ""
+        self._calls = recompiles.Calls(info and info.fun_signature, *static, origin=origin)
         self._seen = weakref.WeakSet[JittedCode]()
         self.signatures = Signatures(self._in_python, *static)
 
@@ -129,8 +130,9 @@ class Dispatch:
         work = functools.partial(self._cache_miss(), *args, **kwargs)
         if jax_internals.is_tracing() or jax.config.jax_disable_jit:
             return work()[0]
-        explain = functools.cache(lambda: self._calls.add(args, kwargs))
-        call = _Call(self._target.open_client(), self._target.is_instrument, explain, self._name)
+        client = self._target.open_client()
+        explain = functools.cache(lambda: self._calls.add(args, kwargs, client))
+        call = _Call(client, self._target.is_instrument, explain, self._name)
         learn = miss and self.signatures.learner(miss)
         result, plan, goes_stale = call.run(work)
         if call.code is not None and call.code not in self._seen:
@@ -200,7 +202,7 @@ def _compiled(computation: Any) -> Any:
         return _inherited(computation) or jax_internals.plain_compile(computation)
 
     def note(kind: Any, began: int) -> None:
-        with extend.explaining_compiles(call.explain()):
+        with extend.explaining_compiles(call.explain() if kind == "compile" else ""):
             if kind == "compile":
                 extend.note_compile("trace", call.name, call.began_ns, client, until_ns=began)
             since = began if kind == "compile" else call.began_ns

@@ -8,10 +8,10 @@ import jax
 from jax.extend.mlir import ir
 
 from ifrt_py import UnavailableError
+from ifrt_py.extend.cuda_driver import Driver
+from ifrt_py.extend.cuda_timer import CudaTimer
 from ifrt_py.extend.helpers import once
 from ifrt_xla import jaxlib_api, native, probes, run_id
-from ifrt_xla.timing.cuda import CudaTimer
-from ifrt_xla.timing.cuda_driver import Driver
 from ifrt_xla.timing.timer import ProbeTimer, Timer
 
 _STREAM_FINDER = f"""

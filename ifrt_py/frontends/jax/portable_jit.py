@@ -47,7 +47,7 @@ class PortableJit:
         if (exe := self._executables.get(key := (client, traced.jaxpr))) is None:
             with self._compiling:
                 if (exe := self._executables.get(key)) is None:
-                    with explaining_compiles(self._calls.add(args, kwargs)):
+                    with explaining_compiles(self._calls.add(args, kwargs, client.runtime)):
                         note_compile("trace", self._name, began, client.runtime)
                         exe = self._executables[key] = client.compile(self._program(traced))
                     if len(self._executables) > MAX_EXECUTABLES:

@@ -76,9 +76,9 @@ struct PlainRecords {
   nb::object record;
   if (!IsNone(execution.timing)) {
     record = records.Make(execution, execution.timing);
-  } else if (!IsNone(execution.completion) && !IsNone(execution.started_ns)) {
-    record =
-        records.Make(execution, AsInt(execution.started_ns), AsInt(execution.finished_ns), true);
+  } else if (IsNone(execution.probe) && !IsNone(execution.started_ns)) {
+    record = records.Make(execution, AsInt(execution.started_ns), AsInt(execution.finished_ns),
+                          /*is_estimate=*/!IsNone(execution.completion));
   }
   if (record.is_valid()) Checked(PyList_Append(records.ready.ptr(), record.ptr()));
   return record.is_valid();

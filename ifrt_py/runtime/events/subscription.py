@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from ifrt_py.backend import Launch
 from ifrt_py.core.custom_options import CustomOptions
@@ -13,6 +13,7 @@ from ifrt_py.runtime.events.delivery import Delivery
 from ifrt_py.runtime.events.recorder import RECORDER
 from ifrt_py.runtime.execution.client_state import open_clients
 from ifrt_py.runtime.execution.state import FORKED, Execution
+from ifrt_py.runtime.request import Request
 
 
 class Subscription:
@@ -82,6 +83,14 @@ class EventStream(Subscription):
     def call_in_turn(self, call: Callable[[], object]) -> None:
         """Has the observer's thread make `call` after the events that are queued now."""
         self._delivery.offer_call(call)
+
+    def covers(self, request: Request) -> bool:
+        """Whether it hears of that request, by the clients that it has used so far."""
+        return self._delivery.covers(request.clients)
+
+    def offer(self, event: Any) -> None:
+        """Queues an event of the plug-in's own for the observer."""
+        self._delivery.offer([event])
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits at most `timeout` for the observer to take the events and calls that are queued."""

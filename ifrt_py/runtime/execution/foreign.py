@@ -71,4 +71,7 @@ class ForeignLauncher(Launcher):
 
     def fail(self, execution: Execution, cause: Exception) -> NoReturn:
         execution.finish(cause)
-        raise cause
+        try:
+            raise cause
+        finally:
+            del cause  # or a cycle through this frame would keep the call's arrays alive

@@ -238,15 +238,20 @@ class Execution:
 
     def note_wait_failed(self, error: BaseException) -> None:
         """A wait has ended in `error`. For a call that is a request, that may be the outcome."""
-        client = self.info.client()
-        if self.observed and self.request is None and self.batch is None and client is not None:
+        if self.observed and self.request is None and self.batch is None:
+            self.become_request()
+        for request in self._whole_requests():
+            request.note_wait_failed(error, self.id)
+
+    def become_request(self) -> Request | None:
+        """Gives a plain call a request, which can say more than its record. None if too late."""
+        if (client := self.info.client()) is not None:
             own = self._as_request()
             own.count_execution(client, self.info.name)
             with _lock:  # a record that has been made cannot point to it
                 if self.stage is not _FINISHED and self.request is None:
                     self.request = own
-        for request in self._whole_requests():
-            request.note_wait_failed(error, self.id)
+        return self.request
 
     def _whole_requests(self) -> list[Request]:
         return [self.request] if self.request else [step.whole for step in self.steps or ()]

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Iterable
 
 import attrs
 import numpy as np
@@ -11,7 +12,7 @@ from ifrt_profiling.analysis.generation import Generation, Generations
 from ifrt_profiling.analysis.hosts import joined_across_hosts
 from ifrt_profiling.store.columns import NONE, Column, ranges, totals
 from ifrt_profiling.store.gaps import gaps_of
-from ifrt_profiling.store.schema import Compile
+from ifrt_profiling.store.schema import Compile, Looks
 from ifrt_profiling.store.store import Store
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 from ifrt_py.extend import OUTCOMES, STARTUP_KEY
@@ -121,15 +122,27 @@ class Books:
     def compiles(self) -> dict[int, list[Compile]]:
         """Each request's, in order. Those that no request caused are under `NONE`."""
         events = sorted(self.store.compiles, key=lambda event: event.start_ns)
-        causes = np.flatnonzero(np.isin(self._ids, [e.request_id or NONE - 1 for e in events]))
-        requests = {None: NONE} | dict(
-            zip(self._ids[causes].tolist(), causes.tolist(), strict=True)
-        )
+        requests = {None: NONE, **self.with_ids(event.request_id for event in events)}
         found = collections.defaultdict(list)
         for event in events:
             if event.request_id in requests:
                 found[requests[event.request_id]].append(event)
         return dict(found)
+
+    @functools.cached_property
+    def looks(self) -> dict[int, list[Looks]]:
+        """The watcher's looks at each request that was late."""
+        requests = self.with_ids(event.request_id for event in self.store.looks)
+        found = collections.defaultdict(list)
+        for event in self.store.looks:
+            if event.request_id in requests:
+                found[requests[event.request_id]].append(event)
+        return dict(found)
+
+    def with_ids(self, ids: Iterable[int | None]) -> dict[int | None, int]:
+        """For each of these `request_id`s that occurs, its request."""
+        found = np.flatnonzero(np.isin(self._ids, list(filter(None, ids))))
+        return dict(zip(self._ids[found].tolist(), found.tolist(), strict=True))
 
     def compile_ns(self, request: int) -> int:
         total = reached = 0

@@ -74,6 +74,12 @@ class Causes:
         spans = self._spans(requests)
         return totals(spans.position, (spans.end - spans.start) * spans.is_held, len(requests))
 
+    def stretches(self, request: int, cause: str) -> list[tuple[int, int]]:
+        """When each stretch of a request's time with that cause began and ended, in order."""
+        spans = self._spans(np.array([request]))
+        spans = spans.where(spans.cause == CAUSES.index(cause))
+        return list(zip(spans.start.tolist(), spans.end.tolist(), strict=True))
+
     def effort(self, requests: Column, rivalry: Rivalry) -> Column:
         """For each request, how many runs `holders` would have to look at."""
         spans, counts = self._contested(requests, rivalry), np.zeros(len(requests), np.int64)

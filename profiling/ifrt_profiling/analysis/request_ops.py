@@ -1,4 +1,4 @@
-"""A request's ops, added up by name and line, beside what is usual for their executable."""
+"""A request's ops, added up by name and line, beside what is usual for the same work."""
 
 import collections
 import functools
@@ -11,12 +11,14 @@ import numpy as np
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.op_totals import scope_of
 from ifrt_py import Op
+from ifrt_py.extend import Shapes
 
 MAX_REFERENCES = 64
 _SLOWER, _LEAST_NS, _LEAST_SHARE = 1.5, 20_000, 0.05
 
 _Name: TypeAlias = tuple[str, str, str]  # source, location and scope
-_Sample: TypeAlias = tuple[str, tuple[Op, ...]]  # an executable, and the ops of one run of it
+_Work: TypeAlias = tuple[str, Shapes]  # an executable, and the shapes of its inputs
+_Sample: TypeAlias = tuple[_Work, tuple[Op, ...]]  # with the ops of one run
 
 
 @attrs.frozen
@@ -29,7 +31,7 @@ class OpTotal:
         scope: Those scopes alone.
         count: How often it ran.
         ns: For how long. In a batch that is the whole batch's time.
-        usual_ns: The median of other requests' runs of the executable, or None without any.
+        usual_ns: The median of other requests' runs of the executable at the same shapes, or None.
     """
 
     source: str
@@ -53,8 +55,8 @@ class RequestOps:
         own = _distinct(self._samples(rows.tolist()))
         counts, times, usual = (collections.Counter[_Name]() for _ in range(3))
         has_references, mine = True, {id(ops) for _, ops in own}
-        for executable, ops in own:
-            others = [other for other in self._references[executable] if id(other) not in mine]
+        for work, ops in own:
+            others = [other for other in self._references[work] if id(other) not in mine]
             has_references &= bool(others)
             references = list(map(self._by_name, others))
             for name, (count, time) in self._by_name(ops).items():
@@ -68,17 +70,20 @@ class RequestOps:
         ]
 
     def _samples(self, rows: Iterable[int]) -> Iterator[_Sample]:
-        store = self._books.store
+        store, codes = self._books.store, self._books.codes
         for row in rows:
             for ops in store.detail(row).samples:
-                yield store.codes[store.records.executable[row]], ops
+                yield (
+                    (codes[store.records.executable[row]], codes[store.records.input_shapes[row]]),
+                    ops,
+                )
 
     @functools.cached_property
-    def _references(self) -> dict[str, list[tuple[Op, ...]]]:
+    def _references(self) -> dict[_Work, list[tuple[Op, ...]]]:
         store, found = self._books.store, collections.defaultdict(list)
-        others = [(record.executable, ops) for record, ops in store.other_samples]
-        for executable, ops in _distinct([*self._samples(store.detailed_rows()), *others]):
-            found[executable].append(ops)
+        others = [((r.executable, r.input_shapes), ops) for r, ops in store.other_samples]
+        for work, ops in _distinct([*self._samples(store.detailed_rows()), *others]):
+            found[work].append(ops)
         return {name: own[:: -(-len(own) // MAX_REFERENCES)] for name, own in found.items()}
 
     def _by_name(self, ops: Sequence[Op]) -> dict[_Name, tuple[int, int]]:
@@ -106,4 +111,4 @@ def slower_than_usual(totals: Sequence[OpTotal]) -> list[OpTotal]:
 
 def _distinct(samples: Iterable[_Sample]) -> list[_Sample]:
     """One for each execution that has ops. The members of a batch share theirs."""
-    return list({id(ops): (executable, ops) for executable, ops in samples if ops}.values())
+    return list({id(ops): (work, ops) for work, ops in samples if ops}.values())

@@ -5,7 +5,8 @@ import abc
 import numpy as np
 
 from ifrt_profiling.analysis.books import UNFINISHED, Books, RequestSummary
-from ifrt_profiling.analysis.explanation import Explanation, explain
+from ifrt_profiling.analysis.explain import explain
+from ifrt_profiling.analysis.explanation import Explanation
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.summary import Summary, summaries
 from ifrt_profiling.store import gaps

@@ -45,7 +45,10 @@ def _shift(contents: trace_file.Contents, ns: int) -> None:
         times = record.device_times
         record.device_times = tuple((each[0], each[1] + ns, *each[2:]) for each in times)
     for event in contents.events:
-        if not isinstance(event, schema.Writer):
+        if isinstance(event, schema.Looks):
+            for look in event.looks:
+                look.start_ns += ns
+        elif not isinstance(event, schema.Writer):
             event.start_ns += ns
     for ops in contents.executions:
         ops[:] = [(*op[:3], op[3] + ns, *op[4:]) for op in ops]

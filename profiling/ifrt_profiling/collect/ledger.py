@@ -10,19 +10,25 @@ from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.requests import Requests
 from ifrt_profiling.collect.checks import check_client
 from ifrt_profiling.collect.coverage import Coverage
+from ifrt_profiling.collect.host.watcher import MAX_LOOKS, HostWatch
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
 from ifrt_profiling.collect.sampler import Samplers
 from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES
 from ifrt_profiling.store.merged_steps import StepMerger
+from ifrt_profiling.store.schema import Looks
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import identity, plain_key
 from ifrt_py import Client, ExecutionRecord, OptionValue
 from ifrt_py.extend import Compile, Event, RequestEnd, counts_as_loss, subscribe
 from ifrt_py.extend.helpers import checks, files
 
+_LOOKS_PER_REQUEST = 2  # on average, as few requests have any
+
 
 class Ledger(Requests):
     """The latest requests and records. It needs no profiler. A context manager.
+
+    It also watches the requests that are slower than usual, to explain their time on the host.
 
     Args:
         client: The client to watch. By default, every client of the process, also later ones.
@@ -48,6 +54,8 @@ class Ledger(Requests):
         self._records: collections.deque[ExecutionRecord] = collections.deque(maxlen=capacity)
         self._ends: collections.deque[RequestEnd] = collections.deque(maxlen=capacity)
         self._compiles: collections.deque[Compile] = collections.deque(maxlen=capacity)
+        self._looks = collections.deque[Looks]()
+        self._room_for_looks = _LOOKS_PER_REQUEST * capacity + MAX_LOOKS
         self._batches = self._forgotten = 0
         self._known_books: tuple[object, Books] | None = None
         self._lock = threading.Lock()
@@ -55,7 +63,8 @@ class Ledger(Requests):
         self._for_memory = StepMerger(self._keep)
         self._stream = subscribe(self._for_memory, client)
         self._coverage, self._samplers = Coverage(client), Samplers(self._stream)
-        self._stream.when_closed(self._coverage.close)
+        self._host = HostWatch(self._stream, self._keep)
+        self._stream.when_closed(self._end)
 
     def records(self, key: OptionValue | None = None) -> list[ExecutionRecord]:
         """The records of `key`, or all, in the order of their requests.
@@ -110,7 +119,22 @@ class Ledger(Requests):
     def __repr__(self) -> str:
         return f"<Ledger with {len(self._records)} records, {self.dropped} dropped>"
 
-    def _keep(self, events: Sequence[Event]) -> None:
+    def _end(self) -> None:
+        self._coverage.close()
+        self._host.close()
+
+    def _keep_looks(self, event: Looks) -> None:
+        with self._lock:
+            self._looks.append(event)
+            self._room_for_looks -= len(event.looks)
+            while self._room_for_looks < 0:
+                self._room_for_looks += len(self._looks.popleft().looks)
+            self._batches += 1
+
+    def _keep(self, events: Sequence[Any]) -> None:
+        if isinstance(events[0], Looks):
+            self._keep_looks(*events)
+            return
         places = {ExecutionRecord: self._records, RequestEnd: self._ends, Compile: self._compiles}
         kept: Any = places[type(events[0])]
         with self._lock:
@@ -123,6 +147,7 @@ class Ledger(Requests):
             self._batches += 1
 
     def _books(self) -> Books:
+        self._host.catch_up()
         in_progress, samples = self._stream.catch_up(), self._samplers.samples()
         self._for_memory.release()
         with self._lock:
@@ -130,7 +155,7 @@ class Ledger(Requests):
             if (known := self._known_books) is not None and known[0] == state:
                 return known[1]
             records = list(self._records)
-            others: list[Event] = [*self._compiles, *self._ends]
+            others: list[Event | Looks] = [*self._compiles, *self._looks, *self._ends]
         ops, writer = {sample.record.id: sample.ops for sample in samples}, self._coverage.writer()
         entries = (Entry(record, ops.pop(record.id, ())) for record in records)
         store = Store().add_live(entries, others, writer)

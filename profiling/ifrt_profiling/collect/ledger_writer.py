@@ -5,14 +5,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ifrt_profiling.collect.coverage import Coverage
+from ifrt_profiling.collect.host.watcher import HostWatch
+from ifrt_profiling.store import schema
 from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
 from ifrt_profiling.store.merged_steps import StepMerger
+from ifrt_profiling.store.store import Entry
 from ifrt_py import Client, Error
 from ifrt_py.extend import Event, subscribe
 from ifrt_py.extend.helpers import files
 
 # A step waits for later ones for at most the sum of these two.
 STEP_SECONDS, IDLE_SECONDS = 0.4, 0.2
+MAX_SAMPLE_OPS = 50_000
 
 
 class LedgerWriter:
@@ -37,6 +41,7 @@ class LedgerWriter:
             on_failure.callback(file.close)
             self._merger = merger = StepMerger(file.append)
             self._stream = stream = subscribe(self._take, client)
+            self._host = HostWatch(stream, self._take)
             on_failure.pop_all()
         file.missed = lambda: stream.dropped
         stream.when_idle(IDLE_SECONDS, lambda: merger.release(STEP_SECONDS))
@@ -48,14 +53,22 @@ class LedgerWriter:
 
     def flush(self) -> None:
         """Waits for the work in flight, and until its records are in the file."""
+        self._host.catch_up()
         self._stream.flush()
         self._release()
 
     def close(self) -> None:
         self._stream.close()
 
+    def add_sample(self, entry: Entry) -> None:
+        """Has a record's ops written too, unless so many would crowd out all else."""
+        if 0 < len(entry.ops) <= MAX_SAMPLE_OPS:
+            ops = list(map(schema.op_values, entry.ops))
+            self._stream.offer(schema.Sample(entry.record.id, entry.record.start_ns, ops))
+
     def catch_up(self) -> None:
         """Writes what has ended, with no wait for the device."""
+        self._host.catch_up()
         self._stream.settle()
         self._release()
 
@@ -75,6 +88,8 @@ class LedgerWriter:
 
     def _end(self) -> None:
         self._coverage.close()
+        with contextlib.suppress(OSError, Error):
+            self._host.close()
         self._close_file()
 
     def _close_file(self) -> None:

@@ -1,7 +1,6 @@
 """Profiles single requests of a live service."""
 
 import contextlib
-import itertools
 import logging
 import random
 import threading
@@ -14,7 +13,7 @@ from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.collect.checks import check_client
 from ifrt_profiling.collect.coverage import Coverage
 from ifrt_profiling.collect.sampling import ADMIT_SECONDS, MAX_SECONDS, Sampled, Sampling
-from ifrt_profiling.collect.session import BLANK
+from ifrt_profiling.collect.slowdowns import Slowdowns
 from ifrt_profiling.store.store import Entry, Store
 from ifrt_profiling.text import identity, plain_key
 from ifrt_py import (
@@ -40,6 +39,7 @@ TURN_SECONDS = 0.5
 
 _POLL_SECONDS = 0.02
 _REMEMBERED_EVENTS = 4096
+_WEIGHED = 32  # of each batch of records, to see whether executables have turned slow
 
 
 class Sampler:
@@ -47,6 +47,8 @@ class Sampler:
 
     A profiler runs only while such a request has an execution in flight, and the others go on
     meanwhile. `"profile"` may also be a probability. The sampler is a context manager.
+
+    When an executable turns slow, it also takes a few of its runs unasked.
 
     Args:
         client: The client to watch. By default, every client of the process.
@@ -78,7 +80,7 @@ class Sampler:
         self._changed = threading.Condition()
         self._sampling: Sampling | None = None
         self._unread: set[Sampling] = set()
-        self._closed = False
+        self._closed, self._slowdowns = False, Slowdowns()
         self._stream = extend.subscribe(self._take, client, self._consider)
         self._stream.when_closed(self._coverage.close)
         for peer in self._stream.find_peers(self):
@@ -144,6 +146,11 @@ class Sampler:
         mixed = (request ^ self._seed) * 0x9E3779B97F4A7C15 % 2**64
         return (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 % 2**64 < chance * 2**64
 
+    def _takes_unasked(self, launch: Launch, options: CustomOptions) -> bool:
+        return bool(options.get(PROFILE, True)) and self._slowdowns.take(
+            extend.executable_of(launch)
+        )
+
     def _is_expected(self, key: str) -> bool:
         queued = () if self._closed else self._stream.queued()
         return any(
@@ -154,12 +161,12 @@ class Sampler:
     def _consider(
         self, record_id: int, options: CustomOptions, request: Request | None, launch: Launch | None
     ) -> None:
-        if not options.get(PROFILE, self._rate) or launch is None:
+        if not (options.get(PROFILE, self._rate) or self._slowdowns.wanted) or launch is None:
             return
         sample = Sampled(
             identity(options.get(PROFILING_KEY)), request.request_id if request else record_id
         )
-        if not self._is_chosen(sample.request, options):
+        if not (self._is_chosen(sample.request, options) or self._takes_unasked(launch, options)):
             return
         client = extend.client_of(launch)
         if (obstacle := client.backend.obstacle_to_sampling()) is not None:
@@ -181,6 +188,7 @@ class Sampler:
                 self._skip(sample, str(error))
                 return
             sampling.wanted[record_id] = sample
+            sampling.launches.add(launch.id)
             if self._sampling is None:
                 self._sampling = sampling
                 self._unread.add(sampling)
@@ -191,10 +199,15 @@ class Sampler:
             self._note(events)
             return
         with self._changed:
+            self._slowdowns.note([r for r in events[-_WEIGHED:] if not self._was_profiled(r)])
             for sampling in (unread := list(self._unread)):
                 sampling.ended |= {r.id: r for r in events if r.id in sampling.wanted}
         for sampling in unread:
             self._finish(sampling, if_complete=True)
+
+    def _was_profiled(self, record: ExecutionRecord) -> bool:
+        """A profiler slows a run, which must not count as the executable's turning slow."""
+        return any(record.id in sampling.wanted for sampling in self._unread)
 
     def _note(self, events: Sequence[Any]) -> None:
         """Keeps ends and compiles, which may come before the sample of their request."""
@@ -233,9 +246,11 @@ class Sampler:
                 self._stop(sampling)
                 records = list(filter(sampling.covers, sampling.ended.values()))
             found = sampling.session.take(records)  # the slow part, so outside the lock
-            entries += itertools.filterfalse(sampling.session.is_blank, found)
-            if len(entries) < len(found):
-                sampling.reason = sampling.reason or BLANK
+            for entry in found:
+                if (why := sampling.session.why_blank(entry)) is None:
+                    entries.append(entry)
+                else:
+                    sampling.blank[entry.record.id] = why
 
     def _publish(self, sampling: Sampling, entries: Sequence[Entry]) -> None:
         with self._changed:
@@ -243,8 +258,9 @@ class Sampler:
             for entry in entries:
                 self._samples.setdefault(missed.pop(entry.record.id).request, []).append(entry)
                 self._op_count += len(entry.ops)
-            for sample in missed.values():
-                self._skip(sample, sampling.reason or "its record did not arrive")
+            for number, sample in missed.items():
+                reason = sampling.reason or sampling.blank.get(number)
+                self._skip(sample, reason or "its record did not arrive")
             while len(self._samples) > (self._capacity if self._op_count <= MAX_OPS else 0):
                 oldest = self._samples.pop(next(iter(self._samples)))
                 self._op_count -= sum(len(entry.ops) for entry in oldest)

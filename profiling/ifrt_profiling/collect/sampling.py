@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ifrt_profiling.collect.session import Session
 from ifrt_py import ExecutionRecord
+from ifrt_py.extend.helpers import OwnThread
 
 ADMIT_SECONDS = 5.0
 MAX_SECONDS = 60.0
@@ -33,11 +34,15 @@ class Sampling:
     Attributes:
         wanted: Those executions, by the ids of their records.
         ended: The records that have come.
+        launches: The ids of the executions themselves.
         reason: Why it was stopped early, if it was.
+        blank: For each record that came without its ops, why.
     """
 
     def __init__(self) -> None:
-        self.session = Session()
+        self.launches: set[int] = set()
+        self.session = Session(self.launches)
+        self.blank: dict[int, str] = {}
         self.wanted: dict[int, Sampled] = {}
         self.ended: dict[int, ExecutionRecord] = {}
         self.reason: str | None = None
@@ -45,9 +50,7 @@ class Sampling:
         self._began, self._resident = time.monotonic(), _resident_bytes()
 
     def watch(self, on_limit: Callable[["Sampling"], None]) -> None:
-        threading.Thread(
-            target=self._watch, args=[on_limit], name="ifrt-sample", daemon=True
-        ).start()
+        OwnThread(lambda: self._watch(on_limit), "ifrt-sample")
 
     def age(self) -> float:
         return time.monotonic() - self._began

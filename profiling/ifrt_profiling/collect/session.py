@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from ifrt_profiling.store.store import Entry
 from ifrt_py import ExecutionRecord, Op, extend
@@ -19,14 +19,15 @@ BLANK = (
 class Session:
     """Runs a tracer for each client that it is told to cover, and joins their ops to records.
 
-    A tracer records all that runs. `trace` takes all of that, and a sampler only its own requests.
+    `trace` takes all that runs. A sampler takes only its own requests, and gives the ids of their
+    executions as `only`.
 
     Attributes:
         stopped_ns: When it was stopped, since the Unix epoch; or 0.
     """
 
-    def __init__(self) -> None:
-        self.stopped_ns = 0
+    def __init__(self, only: Container[int] | None = None) -> None:
+        self.stopped_ns, self._only = 0, only
         self._tracers: dict[Hashable, Tracer] = {}
         self._found: list[Mapping[int, Sequence[Op]]] = []
         self._lock = threading.Lock()
@@ -35,7 +36,9 @@ class Session:
         """Traces the client's later executions too. Raises what its `start_trace` does."""
         with self._lock:
             if not self.stopped_ns and client.backend.trace_scope not in self._tracers:
-                self._tracers = self._tracers | {client.backend.trace_scope: client.start_trace()}
+                tracer = client.start_trace()
+                tracer.only = self._only
+                self._tracers = self._tracers | {client.backend.trace_scope: tracer}
 
     @property
     def tracers(self) -> list[Tracer]:
@@ -60,12 +63,14 @@ class Session:
 
         return [Entry(record, ops_of(record.execution_id)) for record in records]
 
-    def is_blank(self, entry: Entry) -> bool:
-        """Whether it lacks ops that a tracer should have found."""
+    def why_blank(self, entry: Entry) -> str | None:
+        """If it lacks ops that it should have: a tracer's obstacle, or else `BLANK`."""
         record = entry.record
-        if entry.ops or record.error or record.execution_id is None:
-            return False
-        return any(tracer.should_have_ops(record.execution_id) for tracer in self.tracers)
+        if entry.ops or record.error or (number := record.execution_id) is None:
+            return None
+        if any(tracer.should_have_ops(number) for tracer in self.tracers):
+            return BLANK
+        return next(filter(None, (tracer.obstacle(number) for tracer in self.tracers)), None)
 
     def _stop_one(self, tracer: Tracer) -> None:
         self._found.append(tracer.stop())

@@ -69,9 +69,11 @@ def trace(client: Client | None = None) -> Iterator[Trace]:
     if refusals:
         raise refusals[0]
     _warn_of_plain_jax(store.foreign_ops, has_traced=bool(session.tracers))
-    blank = {entry.record.execution_id for entry in entries if session.is_blank(entry)}
-    if blank and not store.foreign_ops and not any(entry.ops for entry in entries):
+    blank = {e.record.execution_id: why for e in entries if (why := session.why_blank(e))}
+    if BLANK in blank.values() and not store.foreign_ops and not any(e.ops for e in entries):
         raise UnavailableError(BLANK)
+    for obstacle in set(blank.values()) - {BLANK}:
+        logging.getLogger("ifrt_profiling").warning("some executions have no ops: %s", obstacle)
     store.dropped += len(blank)
 
 

@@ -49,6 +49,16 @@ function holderTable(holders, linkTo, what) {
   return table([["key", "text"], [data.by, "text"], [what, "figure"]], rows);
 }
 
+const REASONS = { host: "On the host", running: "Running", compile: "Waited for a compile" };
+
+function reasons(i) {
+  if (!data.reasons[i]) return [heading("Causes on the host and in its runs"), leftOutHere("ifrt explain FILE --key KEY")];
+  return partsOf(i).sort((a, b) => b[1] - a[1]).filter(([part]) => data.reasons[i][part]).flatMap(([part]) => [
+    heading(REASONS[part]),
+    element("div", { id: `reasons-${part}` }, ...data.reasons[i][part].map((text) => element("p", { className: "notice" }, texts[text]))),
+  ]);
+}
+
 function stream(i, linkTo) {
   if (!data.streams[i]) return [];
   const [times, stalls] = data.streams[i];
@@ -134,7 +144,7 @@ function showDetail(i, { linkTo, opsBy, setOpsBy }) {
     requests.error[i] < 0 ? "" : element("p", { className: "error" }, texts[requests.error[i]]),
     note(facts(i), namesakes > 1 ? ` · one of ${count(namesakes)} requests here with this key` : ""),
     element("p", { className: "quiet options" }, pairs.map((pair) => pair.join(" = ")).join(" · ")),
-    partsTable(i), ...stream(i, linkTo), ...rivals(i, linkTo), ...compiles(i), ...deviceTable(detail),
+    partsTable(i), ...reasons(i), ...stream(i, linkTo), ...rivals(i, linkTo), ...compiles(i), ...deviceTable(detail),
     ...(detail.op.length ? opTable(detail, runsOf[i].some((run) => runs.batch[run] > 1), opsBy, setOpsBy) : [noOps]),
   );
 }

@@ -9,11 +9,14 @@ import numpy as np
 
 from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
 from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders, Rivalry
-from ifrt_profiling.analysis.explanation import generation_text
+from ifrt_profiling.analysis.compile_waits import compile_waits
+from ifrt_profiling.analysis.host_causes import host_causes
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import RequestOps, slower_than_usual
 from ifrt_profiling.analysis.requests import slowest
+from ifrt_profiling.analysis.run_causes import RunCauses
 from ifrt_profiling.analysis.stragglers import slowest_device
+from ifrt_profiling.analysis.wording import Wording, generation_text
 from ifrt_profiling.report import figures
 from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.text import option_text
@@ -21,6 +24,7 @@ from ifrt_py import PROFILING_KEY
 
 MAX_GROUPINGS, MAX_GROUPS, MAX_HOLDERS, MAX_OPS = 16, 100, 5, 100
 MAX_TEXT = 2100
+MAX_EXPLAINED = 300  # requests with the causes of their host time, their runs and their compiles
 MAX_COMPARISONS = 3_000_000  # of a wait with a run, to find who was in front
 
 # For each request that the page has room for:
@@ -34,6 +38,10 @@ class PageData:
     def __init__(self, books: Books, by: str) -> None:
         self._books, self._by, self._causes = books, by, Causes(books)
         self._labels, self._ops = Labels(books.codes), RequestOps(books)
+        self._run_causes, self._words = (
+            RunCauses(books, self._causes),
+            Wording(books, self._causes, by),
+        )
         self._origin = int(books.start[0]) // 10**9 * 10**9 if books.size else 0
         self._texts: dict[str, int] = {}
         self._detailed = np.unique(books.owner[books.records.detail != NONE])
@@ -64,6 +72,7 @@ class PageData:
             "beside": self._listed(compared, elsewhere, place),
             "streams": self._streams(kept, examined, place),
             "unexamined": place[np.setdiff1d(kept, compared)].tolist(),
+            "reasons": {int(place[r]): self._reasons(r) for r in self._explained(wanted, opening)},
             "runs": runs,
             "compiles": self._compiles(place),
             "details": {
@@ -155,6 +164,22 @@ class PageData:
             found[owner][2] += row
         found.pop(NONE, None)
         return found
+
+    def _explained(self, wanted: Column, opening: Sequence[int]) -> list[int]:
+        """The slowest, as the others' causes matter less."""
+        slowest_first = wanted[np.argsort(-self._books.latency[wanted], kind="stable")]
+        first = np.concatenate([wanted[np.isin(wanted, opening)], slowest_first])
+        return list(_distinct(first)[:MAX_EXPLAINED].tolist())
+
+    def _reasons(self, request: int) -> dict[str, list[int]]:
+        """The sentences that `explain` has under each of these parts."""
+        books, words = self._books, self._words
+        found = {
+            "host": words.host_time(request, host_causes(books, self._causes, request)),
+            "running": words.run_time(self._run_causes.of(request)),
+            "compile": words.compile_waits(compile_waits(books, request)),
+        }
+        return {part: texts for part, own in found.items() if (texts := list(map(self._text, own)))}
 
     def _streams(self, kept: Column, examined: Column, place: Column) -> dict[int, Any]:
         """For an engine's request: its times in words, and the first prefills that stalled it."""

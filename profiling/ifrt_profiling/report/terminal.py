@@ -4,9 +4,9 @@ import collections
 
 import numpy as np
 
-from ifrt_profiling.analysis import explanation
 from ifrt_profiling.analysis.books import OK, STATES, Books
 from ifrt_profiling.analysis.causes import CAUSES, Causes
+from ifrt_profiling.analysis.explain import explain
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import RequestOps
 from ifrt_profiling.analysis.requests import latest_with
@@ -53,7 +53,7 @@ def overview(books: Books, by: str, top: int) -> str:
 
 def one_key(books: Books, key: OptionValue, by: str, top: int) -> str:
     request, namesakes = latest_with(books, key), books.with_key(key)
-    sections = [str(explanation.explain(books, request, by))]
+    sections = [str(explain(books, request, by))]
     rows, _ = books.rows_of(np.array([request]))
     rows = rows[np.argsort(books.records.start_ns[rows] - books.run_end[rows], kind="stable")][:top]
     if len(rows):

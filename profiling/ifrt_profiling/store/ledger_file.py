@@ -16,8 +16,8 @@ from pathlib import Path
 
 from ifrt_profiling.store import ledger_lines, rotation, schema
 from ifrt_profiling.store.gaps import Gaps
-from ifrt_py import Error, FailedPreconditionError, InvalidArgumentError
-from ifrt_py.extend import Compile, Event, RequestEnd
+from ifrt_py import Error, ExecutionRecord, FailedPreconditionError, InvalidArgumentError
+from ifrt_py.extend import Event, RequestEnd
 from ifrt_py.extend.helpers import files, once
 
 MAX_BYTES, BACKUPS = 64 * 2**20, 9
@@ -96,7 +96,7 @@ class LedgerFile:
 
     def _count(self, events: Sequence[Event]) -> None:
         for event in events:
-            if not isinstance(event, Compile):
+            if isinstance(event, ExecutionRecord | RequestEnd):
                 is_counted = isinstance(event, RequestEnd) and event.request_id in self._counted
                 self.lost += not is_counted
                 self._counted[event.request_id] = None

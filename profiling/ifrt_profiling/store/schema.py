@@ -8,13 +8,14 @@ import functools
 import json
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast
 
 import msgspec
 from msgspec import Meta
 
-from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError, extend
+from ifrt_py import CustomOptions, DeviceTime, ExecutionRecord, InvalidArgumentError, Op, extend
 
 VERSION = 3
 
@@ -30,6 +31,7 @@ _OLD_OUTCOMES: dict[str, extend.Outcome] = {
 Int64: TypeAlias = Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _OptionInt: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+StoredOp: TypeAlias = tuple[str, str, str, Count, Count, Count, str, str]
 _Values: TypeAlias = Callable[[object], tuple[Any, ...]]
 _Decoded = TypeVar("_Decoded")
 
@@ -118,6 +120,57 @@ class Compile(_Event, tag_field="event", tag="compile"):
     cause: str = ""
 
 
+HostCauseName: TypeAlias = Literal[
+    "computing",
+    "blocked",
+    "awaiting",
+    "garbage collection",
+    "waiting for a core",
+    "waiting for the GIL",
+    "blocked event loop",
+]
+
+
+class Look(msgspec.Struct, omit_defaults=True, gc=False):
+    """What a late request was doing for a stretch of time, by a look at its stack at the end.
+
+    Attributes:
+        times: Its nanoseconds by cause.
+        location: The user's `file:line` at which it stood, or "" if that is not known.
+        inside: The function of a library that this line had called.
+        blocker_location: The line that had its event loop or the GIL meanwhile.
+        blocker_id: The request that ran that line, if one did.
+        process_cpu_ns: How long all threads of the process had a core meanwhile.
+        process_wait_ns: How long they waited for one.
+    """
+
+    start_ns: Count
+    duration_ns: Count
+    times: dict[HostCauseName, Count]
+    location: str = ""
+    inside: str = ""
+    blocker_location: str = ""
+    blocker_id: Count | None = None
+    process_cpu_ns: Count = 0
+    process_wait_ns: Count = 0
+
+
+class Looks(_Event, tag_field="event", tag="looks"):
+    """Some of the looks at one request. `cores` is how many the process may use."""
+
+    request_id: Count
+    looks: tuple[Look, ...]
+    cores: Count = 0
+
+
+class Sample(_Event, tag_field="event", tag="sample"):
+    """The ops of the record with this `id` and `start_ns`, in a ledger."""
+
+    id: Int64
+    start_ns: Count
+    ops: list[StoredOp]
+
+
 class FileMark(_Event, tag_field="event", tag="file"):
     """A line that a ledger writes when it begins to write to a file, and when it stops.
 
@@ -158,7 +211,7 @@ class Writer(_Event, tag_field="event", tag="writer"):
     devices: dict[str, str] = {}
 
 
-Tagged: TypeAlias = End | Compile | FileMark | Writer
+Tagged: TypeAlias = End | Compile | Looks | Sample | FileMark | Writer
 Stored: TypeAlias = Record | Tagged
 
 
@@ -170,18 +223,21 @@ PLAIN_RECORD_FIELDS = _fields(Record, "counters", "device_times", "writer", "eve
 _record_values: _Values = operator.attrgetter(*PLAIN_RECORD_FIELDS)
 _end_values: _Values = operator.attrgetter(*_fields(End, "writer"))
 _compile_values = operator.attrgetter(*_fields(Compile))
+op_values: _Values = operator.attrgetter(
+    "name", "source", "device", "start_ns", "duration_ns", "self_ns", "location", "kind"
+)
 device_time_values = operator.attrgetter("device", "start_ns", "run_ns", "collective_ns")
 
 
-def stored(event: extend.Event, writer: int) -> Stored:
-    """The stored form of one of the runtime's events."""
+def stored(event: extend.Event | Looks | Sample, writer: int) -> Stored:
+    """The stored form of one of the runtime's events. The profiler's own have it already."""
     if isinstance(event, ExecutionRecord):
         return stored_record(event, writer)
     if isinstance(event, extend.RequestEnd):
         end = End(*_end_values(event))
         end.writer = writer
         return end
-    return Compile(*_compile_values(event))
+    return Compile(*_compile_values(event)) if isinstance(event, extend.Compile) else event
 
 
 def stored_record(record: ExecutionRecord, writer: int) -> Record:
@@ -198,6 +254,12 @@ def execution_record(record: Record) -> ExecutionRecord:
     fields["counters"] = record.counters
     fields["device_times"] = tuple(DeviceTime(*each) for each in record.device_times)
     return ExecutionRecord(**fields)
+
+
+def op_of(values: StoredOp) -> Op:
+    """The inverse of `op_values`. Ops repeat the same few names, so they share them."""
+    shared: list[Any] = [sys.intern(value) if type(value) is str else value for value in values]
+    return Op(*shared)
 
 
 def encode(value: object) -> bytes:

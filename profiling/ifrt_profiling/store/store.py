@@ -62,12 +62,14 @@ class Store:
         self.ends = Table(_END_COLUMNS)
         self.details: list[Detail] = []
         self.compiles: list[schema.Compile] = []
+        self.looks: list[schema.Looks] = []
         self.marks: list[schema.FileMark] = []
         self.writers: dict[int, schema.Writer] = {}
         self.other_samples: Sequence[Entry] = ()
         self.dropped = self.foreign_ops = 0
         self.clock_errors_ns: dict[int, int] = {}
         self.is_finished = False
+        self._samples: list[schema.Sample] = []
 
     def add(self, events: Sequence[schema.Stored], writer: int = 0) -> None:
         """`writer` stands in for that of the events which name none."""
@@ -80,6 +82,10 @@ class Store:
         for event in events:
             if type(event) is schema.Compile:
                 self.compiles.append(event)
+            elif type(event) is schema.Looks:
+                self.looks.append(event)
+            elif type(event) is schema.Sample:
+                self._samples.append(event)
             elif type(event) is schema.FileMark:
                 self.marks.append(event)
             elif type(event) is schema.Writer:
@@ -106,7 +112,7 @@ class Store:
     def add_live(
         self,
         entries: Iterable[Entry],
-        events: Iterable[Event] = (),
+        events: Iterable[Event | schema.Looks] = (),
         writer: schema.Writer | None = None,
     ) -> Self:
         """Adds records with their ops, and other events, as the runtime gives them."""
@@ -127,10 +133,14 @@ class Store:
     def finish(self) -> Self:
         """Puts the events in order, and keeps one copy of those that came from several files."""
         self._drop_repeated_records()
+        self._attach_samples()
         ends = self.ends
         order = np.lexsort((-ends.latency_ns, ends.request_id))  # a later end replaces an earlier
         ends.keep(order[firsts(ends.request_id[order])])
         self.compiles = list({msgspec.structs.astuple(e): e for e in self.compiles}.values())
+        self.looks = list(
+            {(e.request_id, e.looks[0].start_ns): e for e in self.looks if e.looks}.values()
+        )
         self.is_finished = True
         return self
 
@@ -175,7 +185,7 @@ class Store:
     def other_events(self) -> list[schema.Tagged]:
         """All that it holds besides records."""
         ends = self._events(schema.End, self.ends, _END_COLUMNS, np.arange(self.ends.size))
-        return [*self.writers.values(), *self.marks, *self.compiles, *ends]
+        return [*self.writers.values(), *self.marks, *self.compiles, *self.looks, *ends]
 
     def _describe(self, writer: schema.Writer) -> None:
         """A writer gains devices over time, and its files may be given in any order."""
@@ -230,10 +240,10 @@ class Store:
         has_detail = records.detail[copies] != NONE
         for copy, row in zip(copies[has_detail], originals[has_detail], strict=True):
             if not self.detail(row).samples:
-                self._add_samples(row, copy)
+                self._add_samples(row, self.detail(copy).samples)
         steps, merged = self._steps_inside_merged(kept)
         for step, row in zip(steps, merged, strict=True):
-            self._add_samples(row, step)
+            self._add_samples(row, self.detail(step).samples)
         pairs = np.concatenate([[copies, originals], np.array([steps, merged], np.int64)], axis=1)
         self._unite_writers(np.unique(records.writer[pairs], axis=1).T.tolist())
         records.keep(kept[~np.isin(kept, steps)])
@@ -261,8 +271,16 @@ class Store:
                     owners.append(around[0])
         return steps, owners
 
-    def _add_samples(self, row: int, source: int) -> None:
-        if samples := self.detail(source).samples:
+    def _attach_samples(self) -> None:
+        samples, self._samples = {(each.id, each.start_ns): each for each in self._samples}, []
+        records = self.records
+        for row in np.flatnonzero(np.isin(records.id, [n for n, _ in samples])) if samples else ():
+            sample = samples.get((records.id[row], records.start_ns[row]))
+            if sample is not None and not self.detail(row).samples:
+                self._add_samples(row, (tuple(map(schema.op_of, sample.ops)),))
+
+    def _add_samples(self, row: Any, samples: tuple[tuple[Op, ...], ...]) -> None:
+        if samples:
             detail = self.detail(row)
             self.records.detail[row] = len(self.details)
             self.details.append(detail._replace(samples=detail.samples + samples))

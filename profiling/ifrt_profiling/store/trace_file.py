@@ -2,21 +2,15 @@
 
 import contextlib
 import gzip
-import operator
-import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
 from ifrt_profiling.store import schema
 from ifrt_profiling.store.schema import Count
 from ifrt_profiling.store.store import Store
-from ifrt_py import Op
 from ifrt_py.extend.helpers import files
-
-_OP_FIELDS = ("name", "source", "device", "start_ns", "duration_ns", "self_ns", "location", "kind")
-_Op: TypeAlias = tuple[str, str, str, Count, Count, Count, str, str]
 
 
 class _Version(msgspec.Struct):
@@ -28,7 +22,7 @@ class Contents(_Version):
 
     dropped: Count
     requests: list[tuple[schema.Record, Count]]
-    executions: list[list[_Op]]
+    executions: list[list[schema.StoredOp]]
     foreign_ops: Count = 0
     clock_errors_ns: list[tuple[Count, Count]] = []
     events: list[schema.Tagged] = []
@@ -59,13 +53,12 @@ def encode(store: Store) -> bytes:
     ops = list(map(store.ops, range(store.records.size)))
     executions = {id(each): each for each in ops}
     indices = {identity: index for index, identity in enumerate(executions)}
-    values = operator.attrgetter(*_OP_FIELDS)
     records = map(schema.spelled_out, store.stored_records())
     contents = Contents(
         version=schema.VERSION,
         dropped=store.dropped,
         requests=[(record, indices[id(own)]) for record, own in zip(records, ops, strict=True)],
-        executions=[list(map(values, each)) for each in executions.values()],
+        executions=[list(map(schema.op_values, each)) for each in executions.values()],
         foreign_ops=store.foreign_ops,
         clock_errors_ns=list(store.clock_errors_ns.items()),
         events=list(map(schema.spelled_out, store.other_events())),
@@ -92,16 +85,10 @@ def checked(ours: object) -> Contents:
 
 def add(store: Store, contents: Contents, writer: int = 0) -> None:
     """`writer` stands in where an old file names none."""
-    executions = [tuple(map(_op, each)) for each in contents.executions]
+    executions = [tuple(map(schema.op_of, each)) for each in contents.executions]
     records = [record for record, _ in contents.requests]
     store.add_records(records, [executions[n] for _, n in contents.requests], writer=writer)
     store.add(contents.events, writer)
     store.dropped += contents.dropped
     store.foreign_ops += contents.foreign_ops
     store.clock_errors_ns |= contents.clock_errors_ns
-
-
-def _op(values: Sequence[Any]) -> Op:
-    """Ops repeat the same few names, so they share them."""
-    shared: list[Any] = [sys.intern(value) if type(value) is str else value for value in values]
-    return Op(*shared)

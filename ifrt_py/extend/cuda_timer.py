@@ -1,6 +1,6 @@
-"""Times executions by CUDA events on XLA's compute stream, before and after each launch.
+"""Times executions by CUDA events on their compute stream, before and after each launch.
 
-Programs stay as they are. The CPU's probes would not do: XLA schedules one after the kernels that
+Programs stay as they are. A probe inside one would not do: XLA schedules it after the kernels that
 it should precede.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ifrt_py.backend import Probe, Timing
-from ifrt_xla.timing.cuda_driver import Driver, DriverError
+from ifrt_py.extend.cuda_driver import Driver, DriverError
 
 MAX_EVENTS = 65_536
 
@@ -85,7 +85,7 @@ class _Stream:
 
 
 class CudaStopwatch:
-    """See `timer.Stopwatch`.
+    """The `Probe` of one execution. Call `stop` as soon as the launch has returned or raised.
 
     Attributes:
         is_estimate: Whether another thread launched meanwhile, so that the events enclose both.
@@ -116,6 +116,7 @@ class CudaStopwatch:
                     self._ends.append(stream.mark())
         except DriverError as error:
             self._timer.give_up(error)
+            self._ends.append(None)
         finally:
             for stream in self._streams:
                 stream.launching.discard(self)
@@ -136,6 +137,11 @@ class CudaStopwatch:
         # A stream goes on after an execution that failed.
         return Timing(start, end, counters, devices, self.is_estimate, may_have_failed=True)
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the work has, or else nothing more will be known of it."""
+        return bool(self.read().end_ns) or self._times is not None or not all(self._ends)
+
     def _read(self, index: int) -> tuple[int, int, int]:
         stream, (anchor, first) = self._streams[index], self._starts[index]
         driver, last = stream.driver, self._ends[index] if index < len(self._ends) else None
@@ -149,7 +155,10 @@ class CudaStopwatch:
 
 
 class CudaTimer:
-    """See `timer.Timer`. After any error of the driver's, it leaves times to be estimated."""
+    """After any error of the driver's, it leaves times to be estimated.
+
+    `stream_of` gives the handle of a device's stream. `prepare` the devices before `start`.
+    """
 
     def __init__(self, driver: Callable[[], Driver], stream_of: Callable[[Any], int]) -> None:
         self._driver, self._stream_of = driver, stream_of
@@ -183,4 +192,4 @@ class CudaTimer:
     def give_up(self, error: Exception) -> None:
         has_failed, self._has_failed = self._has_failed, True
         if not has_failed:
-            logging.getLogger("ifrt_xla").warning("times on the GPU will be estimates: %s", error)
+            logging.getLogger("ifrt_py").warning("times on the GPU will be estimates: %s", error)

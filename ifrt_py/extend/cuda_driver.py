@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from ctypes import POINTER, byref, c_float, c_uint, c_void_p
+from ctypes import POINTER, byref, c_float, c_int, c_uint, c_void_p
 from typing import Any
 
 LIBRARY = "libcuda.so.1"
 
-_NOT_READY, _NON_BLOCKING, _DEFAULT_EVENT = 600, 1, 0
+_NOT_READY, _NON_BLOCKING, _DEFAULT_EVENT, _RELAXED = 600, 1, 0, 2
 _SIGNATURES: dict[str, list[Any]] = {
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
     "cuCtxPushCurrent_v2": [c_void_p],
@@ -18,6 +18,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuEventRecord": [c_void_p, c_void_p],
     "cuStreamCreate": [POINTER(c_void_p), c_uint],
     "cuStreamGetCtx": [c_void_p, POINTER(c_void_p)],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
 }
 
 
@@ -42,7 +43,12 @@ class Driver:
         """All calls below belong in here. It leaves the thread's own context as it was."""
         self._call("cuCtxPushCurrent_v2", context)
         try:
-            yield
+            # Otherwise asking about an event would spoil a graph that another thread is capturing.
+            self._call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED)))
+            try:
+                yield
+            finally:
+                self._call("cuThreadExchangeStreamCaptureMode", byref(mode))
         finally:
             self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
 

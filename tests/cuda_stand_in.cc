@@ -9,6 +9,7 @@
 namespace {
 
 enum { kInvalidValue = 1, kInvalidContext = 201, kInvalidHandle = 400, kNotReady = 600 };
+enum { kCaptureUnsupported = 900 };
 
 // `busy_until` is when the work that is in it so far will have ended.
 struct Stream {
@@ -24,6 +25,8 @@ std::mutex mutex;
 thread_local std::vector<intptr_t> contexts;
 int64_t now = 0, events_made = 0;
 std::string failing;
+thread_local int capture_mode = 0;
+bool is_capturing = false;
 
 #define BEGIN()                \
   std::lock_guard lock(mutex); \
@@ -63,8 +66,13 @@ int cuEventRecord(Event* event, Stream* stream) {
   if (event->context != stream->context) return kInvalidHandle;
   return event->time = stream->busy_until > now ? stream->busy_until : now, 0;
 }
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  BEGIN();
+  return std::swap(*mode, capture_mode), 0;
+}
 int cuEventQuery(Event* event) {
   BEGIN();
+  if (is_capturing && capture_mode == 0) return kCaptureUnsupported;
   NEED_CONTEXT(event->context);
   return event->time > now ? kNotReady : 0;
 }
@@ -94,6 +102,8 @@ void fail(const char* name) {
   std::lock_guard lock(mutex);
   failing = name;
 }
+void capture_elsewhere(bool is_on) { is_capturing = is_on; }
+int own_capture_mode() { return capture_mode; }
 int64_t count_events() { return events_made; }
 int64_t context_depth() { return contexts.size(); }
 }

@@ -1,0 +1,133 @@
+"""The sentences that `explain` and the report's page have in common."""
+
+from collections.abc import Iterator, Sequence
+
+from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.causes import Causes
+from ifrt_profiling.analysis.compile_waits import CompileWait
+from ifrt_profiling.analysis.generation import Generation
+from ifrt_profiling.analysis.host_causes import UNSEEN, HostCause, usual_cause
+from ifrt_profiling.analysis.labels import Labels
+from ifrt_profiling.analysis.run_causes import RunCause
+from ifrt_profiling.store.columns import NONE
+from ifrt_profiling.text import counted, duration_text
+from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
+
+LISTED, LONGEST_LABEL = 3, 70
+
+_LEAST_SHARE, _LEAST_NS = 0.05, 2_000_000
+# For each cause of host time: what the request did, and what to try.
+_HOST = {
+    "computing": ("It computed for {ns}{at}", "Make that line cheaper, or keep its result."),
+    "blocked": (
+        "It was blocked for {ns}{at}",
+        "That is a sleep, or a wait for a lock, a file, the network or another thread. "
+        "Shorten it, or take it out of the request.",
+    ),
+    "awaiting": (
+        "It awaited something for {ns}{at}",
+        "Look at what that line waits for, such as another service or a free thread of a pool.",
+    ),
+    "garbage collection": (
+        "Garbage collection paused it for {ns}{at}",
+        "Call gc.freeze() once the model is loaded, or keep fewer Python objects alive.",
+    ),
+    "waiting for a core": (
+        "It waited {ns} for a core{at}",
+        "Run fewer processes or threads on this host, or raise its limit on CPU.",
+    ),
+    "waiting for the GIL": (
+        "It waited {ns} for the GIL{at}",
+        "Move that Python work to another process, or serve with more processes and fewer threads.",
+    ),
+    "blocked event loop": (
+        "It waited {ns} for its event loop{at}",
+        "Run that line in a thread: use asyncio.to_thread, or a handler with a plain def.",
+    ),
+}
+
+
+class Wording:
+    """`by` is the option that names tenants."""
+
+    def __init__(self, books: Books, causes: Causes, by: str) -> None:
+        self._books, self._causes, self._by = books, causes, by
+        self._labels = Labels(books.codes)
+
+    def name(self, options: CustomOptions, keyless: str = "(no key)") -> str:
+        key, tenant = options.get(PROFILING_KEY), options.get(self._by)
+        name = keyless if key is None else self.label(key)
+        return name if tenant is None else f"{name} ({self._by} {self.label(tenant)})"
+
+    def label(self, value: OptionValue | None) -> str:
+        label = self._labels.of(value)
+        return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 3]}..."
+
+    def host_time(self, request: int, found: Sequence[HostCause]) -> Iterator[str]:
+        """The causes that matter to the request's latency, and what to try about the first."""
+        least = max(_LEAST_SHARE * self._books.latency[request], _LEAST_NS)
+        seen = [each for each in found if each.ns >= least and each.cause != UNSEEN][:LISTED]
+        yield from map(self._host_cause, seen)
+        if found and found[0].cause == UNSEEN and found[0].ns >= 5 * least:
+            yield (
+                f"{duration_text(found[0].ns)} has no known cause: a ledger looks at a request "
+                "only once it is slower than is usual for its route."
+            )
+            if (usual := usual_cause(self._books, self._causes, request)) is not None:
+                place = f" at {usual.location}" if usual.location else ""
+                yield f"In others that it did look at, the main cause was {usual.cause}{place}."
+        if seen:
+            yield f"What to try: {_HOST[seen[0].cause][1]}"
+
+    def run_time(self, found: Sequence[RunCause]) -> Iterator[str]:
+        for each in found[:LISTED]:
+            name, took = each.executable[:100], duration_text(each.run_ns)
+            times = f"took {took}, where {duration_text(each.usual_ns or 0)} is usual"
+            if each.cores is not None:
+                yield (
+                    f"The process was starved of CPU: it got {each.cores:g} cores, and waiting for "
+                    f"more added about {duration_text(each.ns)}. {_HOST['waiting for a core'][1]}"
+                )
+            elif each.shape is not None:
+                shapes = f"{list(each.shape)}, not {list(each.usual_shape or ())}"
+                yield f"Its inputs were larger than usual: {name} got {shapes}, and {times}."
+            else:
+                yield f"{name} {times} for the same shapes."
+
+    def compile_waits(self, waits: Sequence[CompileWait]) -> Iterator[str]:
+        books = self._books
+        for request, executable, cause, ns in waits[:LISTED]:
+            who = "work outside any request"
+            if request != NONE:
+                who = self.name(books.store.options[books.options[request]], who)
+            because = f", because {cause}" if cause else ""
+            name = executable[:100] or "a program"
+            yield f"It waited {duration_text(ns)} while {who} compiled {name}{because}."
+
+    def _host_cause(self, found: HostCause) -> str:
+        is_others = found.cause in ("waiting for the GIL", "blocked event loop")
+        own = found.waited_at if is_others else found.location
+        text = _HOST[found.cause][0].format(ns=duration_text(found.ns), at=own and f" at {own}")
+        if found.inside and not is_others:
+            text += f", in {found.inside}"
+        if found.after or found.before:
+            sides = [f"after {found.after}"] * bool(found.after)
+            text += ", " + " and ".join(sides + [f"before {found.before}"] * bool(found.before))
+        if not is_others or not (found.location or found.blocker):
+            return f"{text}."
+        who = "Other work" if found.blocker is None else f"Request {self.name(found.blocker)}"
+        verb = "blocked the loop" if found.cause == "blocked event loop" else "held the GIL"
+        return f"{text}. {who} {verb}{found.location and f' at {found.location}'}."
+
+
+def generation_text(made: Generation) -> str:
+    """The sentences about a stream, in `explain` and in the report."""
+    text = f"It waited {duration_text(made.slot_wait_ns)} for a slot"
+    if made.first_token_ns is not None:
+        text += f", and its first token was computed after {duration_text(made.first_token_ns)}"
+    text += f". It read {counted(made.prompt_tokens, 'token')} and computed {made.tokens:,}"
+    return text + ("." if made.token_ns is None else f", one every {duration_text(made.token_ns)}.")
+
+
+def unnamed_work(executable: str) -> str:
+    return f"work outside any request ({executable[:LONGEST_LABEL]})"

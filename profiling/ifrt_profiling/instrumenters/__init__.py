@@ -1,0 +1,1 @@
+"""Makes the work of other libraries, and of web frameworks, appear in the books."""
