@@ -31,7 +31,8 @@ add_extension(runtime ifrt_py
 
 add_extension(onnxruntime ifrt_onnxruntime backends/ifrt_onnxruntime/cpp/plain_run.cc)
 
-add_extension(profiling ifrt_profiling profiling/ifrt_profiling/cpp/threads.cc)
+add_extension(profiling ifrt_profiling
+  profiling/ifrt_profiling/cpp/threads.cc profiling/ifrt_profiling/cpp/peeker.cc)
 target_include_directories(profiling PRIVATE ifrt_py/runtime/cpp)
 
 add_extension(xla ifrt_xla

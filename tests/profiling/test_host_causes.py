@@ -1,6 +1,7 @@
 """The causes of host time, planted in real threads and event loops. Here a sleep is the subject."""
 
 import asyncio
+import contextvars
 import gc
 import json
 import sys
@@ -50,11 +51,8 @@ def first_cause(why):
 def test_a_planted_cause_is_named_with_its_line(ledger, kind):
     service = incidents.Service()
     service.usual(20)
-    # After a call into C that held the GIL, its thread sometimes moves on before the watcher looks.
-    for _ in range(3):
-        planted = service.kinds()[kind]("slow", 0.25)
-        if planted.is_named_by(why := ledger.explain("slow")):
-            break
+    planted = service.kinds()[kind]("slow", 0.25)
+    why = ledger.explain("slow")
     assert sum(each.ns for each in why.host_causes) == why.parts["host"]
     assert next(iter(why.parts)) == planted.part, why
     if planted.part == "running":
@@ -100,6 +98,54 @@ def test_it_finds_the_work_of_a_request_in_other_tasks_and_threads(ledger, run):
         ("awaiting", planted_line(incidents.await_slowly)),
         *[("blocked", planted_line(incidents.sleep))] * 3,
     ]
+
+
+@pytest.mark.parametrize("where", ["task", "child task", "pool"])
+def test_a_call_that_holds_the_gil_is_found_though_other_threads_get_it_first(ledger, where):
+    """Its request may be over before the watcher has the GIL."""
+    is_over, variables = threading.Event(), [contextvars.ContextVar("own") for _ in range(100)]
+
+    def rival():
+        while not is_over.wait(0.0005):
+            pass
+
+    async def in_task():
+        incidents.backtrack(1)
+
+    async def serve(key):
+        [each.set(object()) for each in variables[: 20 * key]]
+        with ifrt.request(key):
+            if where == "pool":
+                await anyio.to_thread.run_sync(incidents.backtrack, 1)
+            else:
+                await (in_task() if where == "task" else asyncio.create_task(in_task()))
+
+    [threading.Thread(target=rival).start() for _ in range(8)]
+    try:
+        [asyncio.run(serve(key)) for key in range(6)]
+    finally:
+        is_over.set()
+    found = [first_cause(ledger.explain(key)) for key in range(6)]
+    assert {(each.cause, each.location) for each in found} == {
+        ("computing", planted_line(incidents.backtrack))
+    }
+
+
+def test_a_peek_reads_any_letters_of_a_name():
+    peeker = native.extension("ifrt_profiling").Peeker(ifrt.extend.REQUEST)
+    source = "def größe(wait):\n    return wait()"
+    found = []
+
+    def wait():
+        while not found:
+            peeker.expect_watcher(1), time.sleep(0.01), found.extend(peeker.take())
+
+    exec(compile(source, "/srv/服务/😀.py", "exec"), names := {})
+    with ifrt.request("k") as request:
+        names["größe"](wait)
+    peeker.stop()
+    ((_, _, address, stack),) = (each for each in found if each[0] == threading.get_ident())
+    assert address == id(request) and ("/srv/服务/😀.py", "größe", 2) in stack
 
 
 def test_a_long_await_is_not_blamed_on_a_block_of_the_loop_in_its_middle(ledger):
@@ -254,9 +300,9 @@ def test_an_installed_service_goes_by_its_innermost_line_outside_python_itself()
         "/venv/site-packages/shop/api.py",
         "/venv/site-packages/flask/a.py",
     ]
-    stack = [(compile("", file, "exec"), line) for line, file in enumerate(files)]
+    stack = [(file, "<module>", line) for line, file in enumerate(files)]
     assert stacks.place_of(stack, is_in_loop=False).location == "api.py:1"
-    stack.append((compile("", "/srv/ifrt_project/app.py", "exec"), 7))
+    stack.append(("/srv/ifrt_project/app.py", "handle", 7))
     assert stacks.place_of(stack, is_in_loop=False) == ("app.py:7", "<module> (api.py)", True)
 
 

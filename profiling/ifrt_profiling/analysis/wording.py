@@ -70,7 +70,7 @@ class Wording:
         yield from map(self._host_cause, seen)
         if found and found[0].cause == UNSEEN and found[0].ns >= 5 * least:
             yield (
-                f"{duration_text(found[0].ns)} has no known cause: a ledger looks at a request "
+                f"{duration_text(found[0].ns)} has no known cause. A ledger looks at a request "
                 "only once it is slower than is usual for its route."
             )
             if (usual := usual_cause(self._books, self._causes, request)) is not None:

@@ -59,10 +59,12 @@ nb::list PythonThreads() {
   return found;
 }
 
-// A frame's code and line, and none of its values.
+// A frame's file, function and line, and none of its values.
 nb::tuple PlaceOf(nb::handle object) {
   auto* frame = reinterpret_cast<PyFrameObject*>(object.ptr());
-  return nb::make_tuple(nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))),
+  PyCodeObject* code = PyFrame_GetCode(frame);
+  const nb::object owner = nb::steal(reinterpret_cast<PyObject*>(code));
+  return nb::make_tuple(nb::handle(code->co_filename), nb::handle(code->co_qualname),
                         PyFrame_GetLineNumber(frame));
 }
 
@@ -112,12 +114,13 @@ void ReadSchedule(unsigned long native_id, Schedule& schedule) {
 
 // By native id: a thread's time on a core, its time spent waiting for one, and how often it was
 // given one. It has the Python threads, and if `is_for_all` those of native libraries too.
-nb::dict Schedules(bool is_for_all) {
+nb::dict Schedules(bool is_for_all, unsigned long left_out) {
   const NoCollection no_collection;
   static auto& known = *new std::unordered_map<unsigned long, Schedule>;
   if (known.size() > kMaxKnownThreads) known.clear();
   nb::dict found;
   auto add = [&](unsigned long native_id) {
+    if (native_id == left_out) return;
     Schedule& schedule = known[native_id];
     // The file is slow to read, and changes only when its thread runs.
     const int64_t cpu_ns = CpuNs(native_id);
@@ -129,9 +132,8 @@ nb::dict Schedules(bool is_for_all) {
     while (const dirent* entry = readdir(folder)) add(std::strtoul(entry->d_name, nullptr, 10));
     closedir(folder);
   } else {
-    for (PyThreadState* state = FirstThread(); state; state = PyThreadState_Next(state)) {
-      if (state->thread_id != PyThread_get_thread_ident()) add(state->native_thread_id);
-    }
+    for (PyThreadState* state = FirstThread(); state; state = PyThreadState_Next(state))
+      add(state->native_thread_id);
   }
   return found;
 }
@@ -163,8 +165,11 @@ nb::list Collections(int64_t since_ns) {
 
 }  // namespace
 
+void DefinePeeker(nb::module_& module);
+
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
+  DefinePeeker(module);
   module.def("python_threads", PythonThreads);
   module.def("stack_of_thread", StackOfThread);
   module.def("stack_of_coroutine", StackOfCoroutine);

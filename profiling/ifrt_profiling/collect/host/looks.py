@@ -55,11 +55,15 @@ class LateRequest:
             self._thread, look = None, self._of_task(moment)
         else:  # as between the pieces of a streamed reply
             self._thread, look = None, self._blank({}, stacks.Place(), moment)
-        self._add(look, moment, moment.counters.ns)
+        self._add(
+            look, moment, min(self.request.ended_ns or moment.counters.ns, moment.counters.ns)
+        )
 
     def finish(self, moment: Moment) -> None:
         """For the time between the last look and its end. Its stack is gone, but not its thread."""
         last, end = self._last, self.request.ended_ns
+        if end <= self.seen_ns and not self._is_first:
+            return
         is_short = last is not None and end - self.seen_ns <= max(
             _LONGEST_GUESS_NS, self._age() // 8
         )

@@ -5,8 +5,8 @@ import contextlib
 import contextvars
 import functools
 import gc
-import threading
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ifrt_profiling.collect.host import stacks
@@ -48,16 +48,17 @@ class Thread(NamedTuple):
 
 
 class Moment:
-    """It reads stacks and tasks only when it is asked for them.
+    """It reads stacks and tasks only when it is asked for them. `watcher` is that thread's native id.
 
     Attributes:
         overdue_ns: By how much the watcher came late, as it does when it has to wait for the GIL.
     """
 
-    def __init__(self, native: Any, planned_ns: int, *, has_late_requests: bool) -> None:
+    def __init__(
+        self, native: Any, watcher: int, planned_ns: int, *, has_late_requests: bool
+    ) -> None:
         self._native, self._threads = native, native.python_threads()
-        schedules = native.schedules(has_late_requests)
-        schedules.pop(threading.get_native_id(), None)
+        schedules = native.schedules(has_late_requests, watcher)
         self.counters = Counters(
             time.monotonic_ns(), time.process_time_ns(), schedules, has_late_requests
         )
@@ -72,6 +73,14 @@ class Moment:
             ident: Thread(ident, native_id, (context and context.get(REQUEST)) or None)
             for ident, native_id, context in self._threads
         }
+
+    def use_peek(self, peek: Iterable[Any], requests: Iterable[Request]) -> None:
+        """Takes what cpp/peeker.cc saw, which knows a request only by its address."""
+        by_address = {id(request): request for request in requests}
+        self.threads = {}
+        for ident, native_id, address, stack in peek:
+            self.threads[ident] = Thread(ident, native_id, by_address.get(address))
+            self._stacks[ident] = stack
 
     def threads_of(self, request: Request) -> list[Thread]:
         return self._by_request.get(request, [])

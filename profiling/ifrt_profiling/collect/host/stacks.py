@@ -7,11 +7,11 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import CodeType
 from typing import NamedTuple, TypeAlias
 
-Stack: TypeAlias = Sequence[tuple[CodeType, int]]
-"""The code and the line of each frame, the innermost first."""
+_Frame: TypeAlias = tuple[str, str, int]
+Stack: TypeAlias = Sequence[_Frame]
+"""The file, the function and the line of each frame, the innermost first."""
 
 _USER, _LIBRARY, _PYTHON, _OURS = range(4)
 _LONGEST = 200
@@ -34,25 +34,21 @@ def place_of(stack: Stack, *, is_in_loop: bool) -> Place:
     The frames that run the server or the event loop are under every request, and so say nothing.
     """
     outer = ("/ifrt_profiling/wsgi.py", *(_LOOP_FILES if is_in_loop else ()))
-    own = itertools.takewhile(lambda frame: not frame[0].co_filename.endswith(outer), stack)
-    innermost: dict[int, tuple[CodeType, int]] = {}
-    for frame in own:
-        innermost.setdefault(_kind_of(frame[0].co_filename), frame)
+    innermost: dict[int, _Frame] = {}
+    for frame in itertools.takewhile(lambda frame: not frame[0].endswith(outer), stack):
+        innermost.setdefault(_kind_of(frame[0]), frame)
         if _USER in innermost:
             break
     library = innermost.get(_LIBRARY) or innermost.get(_PYTHON)
-    if (line := innermost.get(_USER) or library) is None:
+    if (chosen := innermost.get(_USER) or library) is None:
         return Place()
-    inside = (
-        "" if library is None else f"{library[0].co_qualname} ({_short(library[0].co_filename)})"
-    )
-    location = f"{_short(line[0].co_filename)}:{line[1]}"
-    return Place(location, inside[:_LONGEST], _USER in innermost)
+    inside = "" if library is None else f"{library[1]} ({_short(library[0])})"
+    return Place(f"{_short(chosen[0])}:{chosen[2]}", inside[:_LONGEST], _USER in innermost)
 
 
 def is_idle_loop(stack: Stack) -> bool:
     """Whether it is that of an event loop which has nothing to run."""
-    return not stack or stack[0][0].co_filename.endswith(_IDLE_FILES)
+    return not stack or stack[0][0].endswith(_IDLE_FILES)
 
 
 @functools.lru_cache(4096)
@@ -64,7 +60,9 @@ def _kind_of(file: str) -> int:
         return _LIBRARY
     own_folders = (f"{sysconfig.get_path(name)}/" for name in ("stdlib", "scripts"))
     # A name in brackets is that of code which a library has generated, or of Python's own.
-    is_generated = file.startswith("<") and not file.startswith(("<stdin", "<string", "<ipython"))
+    is_generated = (not file or file.startswith("<")) and not file.startswith(
+        ("<stdin", "<string", "<ipython")
+    )
     return _PYTHON if is_generated or file.startswith(tuple(own_folders)) else _USER
 
 

@@ -110,6 +110,8 @@ class _Watcher:
         self._planned_ns: float = math.inf
         self._is_asleep = self._is_stopped = self._has_failed = False
         self._alarm, self._lock = queue.SimpleQueue[None](), threading.RLock()
+        self._native_id = 0
+        self._peeker = extension.Peeker(extend.REQUEST)
         self._thread = OwnThread(self._serve, "ifrt-watch")
         gc.callbacks.append(extension.on_collection)
         self._stop_hearing = extend.watch_blocks(self._note)
@@ -120,6 +122,7 @@ class _Watcher:
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._native.on_collection)
         if self._thread.is_alive():
+            self._peeker.stop()
             self._alarm.put(None)
             self._thread.join(1.0)
 
@@ -128,15 +131,19 @@ class _Watcher:
             self._round(may_look=False)
             for late in self._late:
                 self._publish(late)
+            if self._planned_ns < math.inf:
+                self._peeker.expect_watcher(int(max(self._planned_ns, time.monotonic_ns())))
 
     def _note(self, request: Request) -> None:
         loop = asyncio._get_running_loop()
         self._entered.append((request, threading.get_ident(), loop and asyncio.current_task(loop)))
         if self._is_asleep:
             self._is_asleep, self._planned_ns = False, min(self._planned_ns, request.received_ns)
+            self._peeker.expect_watcher(request.received_ns)
             self._alarm.put(None)
 
     def _serve(self) -> None:
+        self._native_id = threading.get_native_id()
         used, paid_ns = 0, 0.0  # its CPU time so far, and by when it will have earned that
         while not self._is_stopped:
             has_traffic, due_ns = bool(self._entered), math.inf
@@ -161,6 +168,8 @@ class _Watcher:
 
     def _sleep(self) -> None:
         seconds = (self._planned_ns - time.monotonic_ns()) / 1e9
+        if seconds < math.inf:
+            self._peeker.expect_watcher(int(self._planned_ns))
         if seconds > 0 and not self._is_stopped:
             with contextlib.suppress(queue.Empty):
                 self._alarm.get(timeout=None if seconds == math.inf else seconds)
@@ -173,23 +182,31 @@ class _Watcher:
 
     def _round(self, *, may_look: bool) -> float:
         """Gives the time at which there is something to do, unless a request comes first."""
-        now = time.monotonic_ns()
+        now, peek = time.monotonic_ns(), self._peeker.take()
         next_late_ns = self._find_late(now)
         ended = [late for late in self._late if late.request.ended_ns]
-        due = [late for late, ns in self._late.items() if may_look and ns <= now + PERIOD_NS // 2]
-        if may_look or ended:
+        soon = now + PERIOD_NS // 2
+        due = [late for late, ns in self._late.items() if peek or (may_look and ns <= soon)]
+        if may_look or ended or due:
             planned = int(min(self._planned_ns, now))
-            moment = Moment(self._native, planned, has_late_requests=bool(ended or due))
+            moment = Moment(
+                self._native, self._native_id, planned, has_late_requests=bool(ended or due)
+            )
+            if peek and due:
+                on_time = (request for request, _, _ in self._on_time)
+                moment.use_peek(peek, [*on_time, *(late.request for late in self._late)])
+            for late in due:
+                # One that ended in the first half of the wait may have been gone at the peek.
+                if not late.request.ended_ns or (
+                    peek and late.request.ended_ns > (planned + now) / 2
+                ):
+                    self._look_at(late, moment)
             for late in ended:
                 del self._late[late]
                 self._usual.learn(late.request)
                 late.finish(moment)
                 self._publish(late)
-            for late in due:
-                if not late.request.ended_ns:
-                    self._look_at(late, moment)
-            if may_look:
-                self._counters = moment.counters
+            self._counters = moment.counters
         return min([next_late_ns, *self._late.values()])
 
     def _find_late(self, now: int) -> float:
