@@ -22,7 +22,7 @@ from benchmarks.incidents import planted_line
 from gates import PATIENCE
 from ifrt_profiling import Ledger
 from ifrt_profiling.analysis.trace import Trace
-from ifrt_profiling.collect.host import stacks, usual, watcher
+from ifrt_profiling.collect.host import open_requests, stacks, usual, watcher
 from ifrt_profiling.store import schema
 from ifrt_profiling.store.store import Store
 from ifrt_py.core import native
@@ -185,7 +185,7 @@ def test_no_stack_is_read_for_a_request_that_is_usual_for_its_route(ledger, monk
 
 
 def test_a_request_that_hangs_has_its_line_in_the_file_before_it_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr(watcher, "_HELD_NS", 50 * MS)
+    monkeypatch.setattr(open_requests, "_HELD_NS", 50 * MS)
     go_on, path = threading.Event(), tmp_path / "ledger.jsonl"
 
     def hang():
@@ -246,13 +246,13 @@ def test_a_forked_child_has_a_watcher_of_its_own(python):
 def test_the_watcher_sleeps_while_no_request_is_open_and_goes_with_the_last_ledger(python):
     python("""
         import gc, threading, time, ifrt_profiling, ifrt_py as ifrt
-        from ifrt_profiling.collect.host import watcher
+        from ifrt_profiling.collect.host import watch
         callbacks = gc.callbacks[:]
         with ifrt_profiling.Ledger(), ifrt_profiling.Ledger():
             with ifrt.request("one"):
                 pass
-            running = watcher._watchers()._running
-            while running._entered or not running._is_asleep:
+            running = watch._watchers()._running
+            while running._open.entered or not running._is_asleep:
                 time.sleep(0.001)
             assert running._planned_ns == float("inf")
             assert [t.name for t in threading.enumerate()].count("ifrt-watch") == 1
@@ -275,7 +275,7 @@ def test_it_survives_threads_and_collections_that_come_and_go(ledger, caplog, mo
             deep(40)
 
     monkeypatch.setattr(watcher, "PERIOD_NS", 10_000)
-    monkeypatch.setattr(watcher, "_MAX_LOAD", 1)
+    monkeypatch.setattr(watcher, "MAX_LOAD", 1)
     thresholds, interval = gc.get_threshold(), sys.getswitchinterval()
     gc.set_threshold(5, 50, 10**6), sys.setswitchinterval(1e-5)
     try:

@@ -10,7 +10,8 @@ from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.requests import Requests
 from ifrt_profiling.collect.checks import check_client
 from ifrt_profiling.collect.coverage import Coverage
-from ifrt_profiling.collect.host.watcher import MAX_LOOKS, HostWatch
+from ifrt_profiling.collect.host.open_requests import MAX_LOOKS
+from ifrt_profiling.collect.host.watch import HostWatch
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
 from ifrt_profiling.collect.sampler import Samplers
 from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ifrt_profiling.collect.coverage import Coverage
-from ifrt_profiling.collect.host.watcher import HostWatch
+from ifrt_profiling.collect.host.watch import HostWatch
 from ifrt_profiling.store import schema
 from ifrt_profiling.store.ledger_file import BACKUPS, MAX_BYTES, LedgerFile
 from ifrt_profiling.store.merged_steps import StepMerger

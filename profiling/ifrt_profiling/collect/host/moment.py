@@ -48,7 +48,7 @@ class Thread(NamedTuple):
 
 
 class Moment:
-    """It reads stacks and tasks only when it is asked for them. `watcher` is that thread's native id.
+    """It reads stacks and tasks only when asked. `watcher` is the native id of the watcher.
 
     Attributes:
         overdue_ns: By how much the watcher came late, as it does when it has to wait for the GIL.

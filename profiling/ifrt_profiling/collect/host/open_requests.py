@@ -1,0 +1,122 @@
+"""The requests that the watcher knows of, and one round of its work on them."""
+
+import collections
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from ifrt_profiling.collect.host.looks import LateRequest
+from ifrt_profiling.collect.host.moment import Counters, Moment
+from ifrt_profiling.collect.host.usual import SOONEST_NS, Usual
+from ifrt_profiling.store.schema import Looks
+from ifrt_py import Request, extend
+
+MAX_OPEN = 65_536
+MAX_LOOKS = 32
+"""Of one request, that it holds before it hands them on."""
+
+PERIOD_NS, LONGEST_PERIOD_NS = 10_000_000, 250_000_000
+LONGEST_WATCH_NS = 3600 * 10**9  # as a request whose task was forgotten never ends
+_LOOKS_PER_AGE = 20  # so a request that is open for long is looked at ever more rarely
+_LEARNED_PER_ROUND = 32
+_HELD_NS = 5 * 10**9
+
+_Entry: TypeAlias = tuple[Request, int, Any]
+
+
+class OpenRequests:
+    """A request that is on time costs an entry in a queue, and no stack is read for it.
+
+    Attributes:
+        entered: The new ones, each with the thread and the task that entered it. Any thread adds.
+        watcher_id: The native id of the watcher's thread, whose own CPU time does not count.
+    """
+
+    def __init__(self, extension: Any, publish: Callable[[Looks, Request], object]) -> None:
+        self.entered, self.watcher_id = collections.deque[_Entry](maxlen=MAX_OPEN), 0
+        self._native, self._publish_event, self._usual = extension, publish, Usual()
+        self._on_time: list[_Entry] = []
+        self._late: dict[LateRequest, int] = {}  # with the time of the next look at each
+        self._counters = Counters(0, 0, {})
+
+    def round(self, planned_ns: float, peek: Sequence[Any]) -> float:
+        """Gives the time at which there is something to do, unless a request comes first.
+
+        `peek` is what cpp/peeker.cc has seen, if the round comes well after `planned_ns`.
+        """
+        now = time.monotonic_ns()
+        planned, next_late_ns = int(min(planned_ns, now)), self._find_late(now)
+        ended = [late for late in self._late if late.request.ended_ns]
+        due = [late for late, ns in self._late.items() if peek or ns <= now + PERIOD_NS // 2]
+        moment = Moment(
+            self._native, self.watcher_id, planned, has_late_requests=bool(ended or due)
+        )
+        if peek and due:
+            on_time = (request for request, _, _ in self._on_time)
+            moment.use_peek(peek, [*on_time, *(late.request for late in self._late)])
+        # One that ended in the first half of the wait may have been gone by the peek.
+        seen_ns = (planned + now) // 2 if peek else math.inf
+        for late in due:
+            if not 0 < late.request.ended_ns <= seen_ns:
+                self._look_at(late, moment)
+        for late in ended:
+            self._late.pop(late, None)
+            self._usual.learn(late.request)
+            late.finish(moment)
+            self._publish(late)
+        self._counters = moment.counters
+        return min([next_late_ns, *self._late.values()])
+
+    def publish_all(self) -> None:
+        for late in self._late:
+            self._publish(late)
+
+    def forget_all(self) -> None:
+        self._on_time, self._late = [], {}
+
+    def _find_late(self, now: int) -> float:
+        """Moves those that are late to `_late`, and gives the time at which the next will be."""
+        entries = self._on_time + [self.entered.popleft() for _ in range(len(self.entered))]
+        self._on_time, soonest = [], math.inf
+        in_time = [e[0] for e in entries if 0 < e[0].ended_ns < e[0].received_ns + SOONEST_NS]
+        others = [e for e in entries if not 0 < e[0].ended_ns < e[0].received_ns + SOONEST_NS]
+        for entry in others[-MAX_OPEN:]:
+            request = entry[0]
+            if (late_ns := self._usual.late_at(request)) < (request.ended_ns or now):
+                start = max(late_ns - PERIOD_NS, self._counters.ns, request.received_ns)
+                if len(self._late) < MAX_OPEN:
+                    self._late[LateRequest(*entry, self._counters, start)] = now
+            elif request.ended_ns:
+                in_time.append(request)
+            else:
+                self._on_time.append(entry)
+                soonest = min(soonest, late_ns)
+        for request in in_time[-_LEARNED_PER_ROUND:]:
+            self._usual.learn(request)
+        return soonest
+
+    def _look_at(self, late: LateRequest, moment: Moment) -> None:
+        late.look(moment)
+        age = late.seen_ns - late.request.received_ns
+        self._late[late] = late.seen_ns + min(age // _LOOKS_PER_AGE, LONGEST_PERIOD_NS)
+        if age > LONGEST_WATCH_NS:
+            del self._late[late]
+            self._publish(late)
+        held = late.looks
+        if len(held) >= MAX_LOOKS or (held and late.seen_ns - held[0].start_ns > _HELD_NS):
+            self._publish(late)
+
+    def _publish(self, late: LateRequest) -> None:
+        looks = [look for look in late.take() if look.times or look.process_cpu_ns]
+        if looks:
+            offset = extend.epoch_offset()
+            for look in looks:
+                look.start_ns += offset
+            event = Looks(late.request.request_id, tuple(looks), _cores())
+            self._publish_event(event, late.request)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 0
