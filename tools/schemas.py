@@ -1,7 +1,7 @@
 """Writes the descriptors of the protocol buffers that ifrt-py reads: `python tools/schemas.py`.
 
 Each descriptor has only the fields that are named here, with the numbers and types that the
-installed onnx and jaxlib give them. protobuf carries all other fields through unchanged.
+installed onnx, jaxlib and tritonclient give them. protobuf carries all other fields through.
 """
 
 import mmap
@@ -55,6 +55,32 @@ XLA_FIELDS = {
     "CompileOptionsProto.EnvOptionOverridesEntry": "key value",
     "OptionOverrideProto": "string_field",
 }
+INFERENCE_FIELDS = {
+    "ServerLiveResponse": "live",
+    "ServerReadyResponse": "ready",
+    "ModelReadyResponse": "ready",
+    "ServerMetadataResponse": "name version extensions",
+    "ModelMetadataRequest": "name version",
+    "ModelMetadataResponse": "name versions platform inputs outputs",
+    "ModelMetadataResponse.TensorMetadata": "name datatype shape",
+    "InferParameter": "bool_param int64_param string_param double_param uint64_param",
+    "InferTensorContents": "bool_contents int_contents int64_contents uint_contents "
+    "uint64_contents fp32_contents fp64_contents bytes_contents",
+    "ModelInferRequest": "model_name model_version id parameters inputs outputs raw_input_contents",
+    "ModelInferRequest.ParametersEntry": "key value",
+    "ModelInferRequest.InferInputTensor": "name datatype shape parameters contents",
+    "ModelInferRequest.InferInputTensor.ParametersEntry": "key value",
+    "ModelInferRequest.InferRequestedOutputTensor": "name parameters",
+    "ModelInferRequest.InferRequestedOutputTensor.ParametersEntry": "key value",
+    "ModelInferResponse": "model_name model_version id parameters outputs raw_output_contents",
+    "ModelInferResponse.ParametersEntry": "key value",
+    "ModelInferResponse.InferOutputTensor": "name datatype shape",
+    "ModelStatisticsResponse": "model_stats",
+    "ModelStatistics": "name version last_inference inference_count execution_count "
+    "inference_stats",
+    "InferStatistics": "success fail queue compute_input compute_infer compute_output",
+    "StatisticDuration": "count ns",
+}
 XLA_FILES = (
     "xla/service/hlo.proto",
     "xla/xla_data.proto",
@@ -66,9 +92,12 @@ XLA_FILES = (
 def descriptors() -> dict[Path, FileDescriptorProto]:
     """What each descriptor file should hold."""
     import onnx
+    from tritonclient.grpc import service_pb2
 
+    inference = FileDescriptorProto.FromString(service_pb2.DESCRIPTOR.serialized_pb)
     own = FileDescriptorProto.FromString(onnx.ModelProto.DESCRIPTOR.file.serialized_pb)
     return {
+        ROOT / "apps/ifrt_server/inference/schema.binpb": _trimmed([inference], INFERENCE_FIELDS),
         ROOT / "ifrt_py/frontends/onnx/schema.binpb": _trimmed([own], ONNX_FIELDS),
         ROOT / "backends/ifrt_xla/schema.binpb": _trimmed(list(_of_jaxlib()), XLA_FIELDS),
     }

@@ -23,6 +23,7 @@ COMMANDS = {
     "record": "record",
     "report": "report",
     "run": "run",
+    "serve": "serve",
 }
 
 

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import itertools
 import os
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ifrt_cli import last_calls
 from ifrt_profiling import instrument
@@ -62,6 +64,7 @@ class _Recording:
         threads.stop_listing()
         last_calls.before_ending(self._end)
         last_calls.before_becoming_another_program(lambda: self._save(LedgerWriter.prepare_to_end))
+        os.register_at_fork(before=_hide_our_threads_from_fork)
         extend.watch_clients(self._open)
         extend.watch_blocks(self._open)
 
@@ -104,6 +107,16 @@ class _Recording:
         if (writer := self._writers.get(os.getpid())) is not None:
             with contextlib.suppress(RuntimeError):
                 threads.OwnThread(lambda: write(writer), "ifrt-save").join(PATIENCE_SECONDS)
+
+
+def _hide_our_threads_from_fork() -> None:
+    """From 3.12, Python warns of a fork among threads. It must not if they are all ours."""
+    text = r"This process \(pid=\d+\) is multi-threaded"
+    filters: Any = warnings.filters
+    filters[:] = [each for each in filters if getattr(each[1], "pattern", None) != text]
+    has_pools = not {"jax", "torch", "onnxruntime"}.isdisjoint(sys.modules)
+    if sys.version_info >= (3, 12) and threading.active_count() == 1 and not has_pools:
+        warnings.filterwarnings("ignore", text, DeprecationWarning)
 
 
 class _EmptyRequests:

@@ -5,9 +5,11 @@ from collections.abc import Generator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
+from ifrt_py.backend import Timing
 from ifrt_py.core import checks, native
 from ifrt_py.core.array import Array
 from ifrt_py.runtime.execution.state import WAITERS, Execution
+from ifrt_py.runtime.execution.timing import best_timing
 
 
 @native.struct
@@ -40,6 +42,12 @@ class ExecuteResult:
             timeout = checks.seconds("timeout", int(timeout) if type(timeout) is bool else timeout)
         self._execution.wait(timeout, self.outputs)
         return self.outputs
+
+    @property
+    def timing(self) -> Timing | None:
+        """When it ran, as its record will say. None until it has ended, or if unobserved."""
+        execution = self._execution
+        return best_timing(execution) if execution.is_finished and execution.observed else None
 
     def cancel(self) -> bool:
         """Stops the execution, if its backend can. Says whether it is cancelled.

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ifrt_py.core import checks, outcomes
 from ifrt_py.core.custom_options import PROFILING_KEY
@@ -32,6 +32,21 @@ class Stage(enum.Enum):
     ENDED = "ended"
 
 
+class Times(NamedTuple):
+    """Where a request's time went, as its record has it.
+
+    Attributes:
+        queue_ns: From its submission until the device began: the record's `dispatch_ns` and
+            `queue_ns`.
+        run_ns: How long its execution ran, for the whole batch.
+        batch_size: How many requests shared that.
+    """
+
+    queue_ns: int
+    run_ns: int
+    batch_size: int
+
+
 class ResultSlot(Latch):
     """All that a ticket shares with its request. It opens once `value` is set.
 
@@ -41,6 +56,7 @@ class ResultSlot(Latch):
 
     value: Result | None = None
     waited: float | None = None
+    times: Times | None = None
 
 
 class QueuedRequest(abc.ABC):

@@ -12,6 +12,7 @@ import numpy as np
 from ifrt_py.core.errors import Error, ExecutionError, ResourceExhaustedError
 from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.admission.lifetime import start_thread
+from ifrt_py.serving.admission.queued_request import Times
 from ifrt_py.serving.buckets.layout import Bucket
 from ifrt_py.serving.queue.call import Call
 from ifrt_py.serving.queue.scheduler import BatchScheduler
@@ -100,6 +101,12 @@ class QueueThreads:
         except BaseException as error:
             scheduler.fail(calls, _as_error(calls, error))
         else:
+            if (timing := launched.result.timing) is not None:
+                start, end = timing[:2]
+                for call in calls:
+                    call.result.times = Times(
+                        start - call.request.received_ns, end - start, len(calls)
+                    )
             scheduler.deliver(calls, parts)
 
     def _prepare_next(self) -> bool:

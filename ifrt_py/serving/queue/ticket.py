@@ -6,7 +6,7 @@ from typing import Any
 from ifrt_py.core import checks
 from ifrt_py.core.errors import CancelledError, DeadlineExceededError
 from ifrt_py.runtime.request import Request
-from ifrt_py.serving.admission.queued_request import ResultSlot
+from ifrt_py.serving.admission.queued_request import ResultSlot, Times
 
 
 class Ticket:
@@ -58,6 +58,11 @@ class Ticket:
     def waited(self) -> float | None:
         """The seconds from `submit` to the launch, or None if it has not been launched."""
         return self._slot.waited
+
+    @property
+    def times(self) -> Times | None:
+        """Its queue time and run time, once it has its outputs. None if nobody observes it."""
+        return self._slot.times
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         import asyncio

@@ -67,16 +67,17 @@ def _tenant_option(headers: Mapping[str, str], tenant: TenantOf | None) -> dict[
     return {} if found is None else {"tenant": found}
 
 
+def status_outcome(status: int) -> Outcome:
+    return _OUTCOMES.get(status, "ok" if status < 400 else "refused" if status < 500 else "failed")
+
+
 def end(
     request: ifrt.Request, status: int | None, error: BaseException | None, *, has_hung_up: bool
 ) -> None:
     """`status` is that of a whole reply, or None if there was none. Only the first call counts."""
     said = None if error is None else error_text(error)
     if status is not None:
-        usual: Outcome = "ok" if status < 400 else "refused" if status < 500 else "failed"
-        request.end_as(
-            _OUTCOMES.get(status, usual), None if status < 400 else said or f"HTTP {status}"
-        )
+        request.end_as(status_outcome(status), None if status < 400 else said or f"HTTP {status}")
     elif has_hung_up:
         request.end_as("cancelled", "the client hung up")
     else:
@@ -93,7 +94,8 @@ def reply_headers(request: ifrt.Request, given: Iterable[Any]) -> list[Any]:
         _, stages = headers.pop(len(names) - 1 - names[::-1].index(b"server-timing"))
         total = stages if re.search(rb"(^|,) *total\b", stages) else stages + b", " + total
     if b"x-request-id" not in names:
-        headers.append((b"x-request-id", str(request.custom_options[ifrt.PROFILING_KEY]).encode()))
+        key = str(request.custom_options[ifrt.PROFILING_KEY])  # the handler may have set another
+        headers.append((b"x-request-id", _CONTROL.sub(b" ", key.encode(errors="replace")).strip()))
     return [*headers, (b"server-timing", total)]
 
 

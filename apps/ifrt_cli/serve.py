@@ -1,0 +1,124 @@
+"""`ifrt serve`."""
+
+import contextlib
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+import ifrt_py as ifrt
+from ifrt_cli import parameters, trust
+from ifrt_cli.display import echo_notes
+from ifrt_profiling.instrumenters.web import checked_header
+from ifrt_py.system import files
+from ifrt_server.access import Access
+
+_PORT = click.IntRange(0, 65535)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+
+
+@click.command("serve", context_settings={"show_default": True})
+@click.argument("models", nargs=-1, metavar="[NAME=FILE]...")
+@click.option("--http", type=_PORT, metavar="PORT", help="Serve HTTP there. 0 takes a free port.")
+@click.option("--grpc", type=_PORT, metavar="PORT", help="Serve gRPC there.")
+@click.option("--host", default="127.0.0.1", help="Any other than the loopback needs a token.")
+@click.option("--token-file", type=_FILE, help="Has the token that each request must carry.")
+@click.option("--tls", type=(_FILE, _FILE), metavar="CERTIFICATE KEY", help="Two files in PEM.")
+@click.option(
+    "--ledger", type=click.Path(dir_okay=False, path_type=Path), help="Append the books to this."
+)
+@click.option("--tenant-header", metavar="NAME", help="The header that names a request's tenant.")
+@click.option(
+    "--timeout", default=60.0, type=click.FloatRange(0.001, 3600), help="A request's most seconds."
+)
+@click.option("--max-waiting", default=1024, type=click.IntRange(0), help="For each model.")
+@parameters.backend_option
+@trust.option
+def command(
+    models: Sequence[str],
+    http: int | None,
+    grpc: int | None,
+    host: str,
+    token_file: Path | None,
+    tls: tuple[Path, Path] | None,
+    ledger: Path | None,
+    tenant_header: str | None,
+    timeout: float,
+    max_waiting: int,
+    backend: str | None,
+    is_trusted: bool,
+) -> None:
+    """Serve model files to Triton's and KServe's clients, until SIGTERM or Ctrl-C.
+
+    FILE is ONNX, StableHLO, HLO, a jax.export, or a saved program or executable. Without NAME=, a
+    model goes by the name of its file.
+
+    \b
+    Example:
+      ifrt serve embed=model.onnx --http 8000 --grpc 8001 --ledger ledger.jsonl
+    """
+    try:
+        from ifrt_server import running, web
+        from ifrt_server.inference import grpc_service, http_routes
+        from ifrt_server.inference.model import Model
+        from ifrt_server.inference.repository import Repository
+        from ifrt_server.server import Server, Settings
+    except ImportError as missing:
+        raise ifrt.UnavailableError(
+            f'{missing}; the server needs an extra: pip install ".[server]" in a checkout'
+        ) from missing
+
+    paths = _paths_by_name(models)
+    if not paths:
+        raise click.UsageError(
+            "name a model to serve, as in: ifrt serve embed=model.onnx --http 8000."
+        )
+    if http is None and grpc is None:
+        raise click.UsageError("say where to listen: add --http 8000, --grpc 8001, or both.")
+    token = (
+        None if token_file is None else "".join(files.read_text(token_file, limit=2**20)).strip()
+    )
+    header = None if tenant_header is None else checked_header(tenant_header)
+    settings = Settings(access := Access(host, token, tls), timeout, max_waiting, header, ledger)
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while it starts, too, the books close
+    with contextlib.ExitStack() as stack:
+        # The ports before the compiles, so that a clash shows at once.
+        bound = None if http is None else stack.enter_context(access.bind(http, "--http"))
+        if grpc:
+            access.bind(grpc, "--grpc").close()
+        server, served = stack.enter_context(Server(settings)), []
+        for name, path in paths.items():
+            program = parameters.load_program(path, ())
+            if not is_trusted:
+                trust.check(program, path)
+            served.append(Model(server, name, program, parameters.backend_name(backend, program)))
+            if (reason := served[-1].why_alone) is not None:
+                echo_notes([f"each request to {name} runs alone: {reason}"])
+        repository, listeners = Repository(served), list[running.Listener]()
+        if bound is not None:
+            app = web.application(server, list(http_routes.routes(server, repository)))
+            listeners.append(running.HttpListener(app, bound, settings))
+        if grpc is not None:
+            listeners.append(grpc_service.GrpcListener(server, repository, grpc))
+        running.run(listeners, settings, click.echo)
+
+
+def _paths_by_name(models: Sequence[str]) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
+    for given in models:
+        name, equals, file = given.partition("=")
+        if not equals or Path(given).is_file():
+            name, file = Path(given.removesuffix(".gz")).stem, given
+        if not _NAME.fullmatch(name) or name == "stats":  # which is a route of the protocol's
+            raise click.UsageError(
+                f"a model cannot be named {name!r}; write NAME={file} with letters and digits."
+            )
+        if name in paths:
+            raise click.UsageError(f"two models are named {name}; write OTHER={file}.")
+        paths[name] = Path(file)
+    return paths
