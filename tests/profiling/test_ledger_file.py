@@ -1,6 +1,7 @@
 """Whatever happens to a ledger's path or disk, each record is in a file or in `unwritten`."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ import ifrt_profiling
 import ifrt_py as ifrt
 from gates import keyed
 from ifrt_profiling import Ledger
+from ifrt_profiling.store import ledger_file, schema
 
 
 @pytest.fixture
@@ -103,3 +105,50 @@ def test_an_outcome_that_is_lost_counts_unless_a_record_of_its_request_did(clien
         with ifrt.request("all is lost"):
             write(ledger, 2, 3)
     assert ledger.unwritten == 3
+
+
+RECORDS = [
+    ifrt.ExecutionRecord(key, key, "f", 0, keyed(key).custom_options, 0, 0, 0, 0)
+    for key in (1, 2, 3)
+]
+
+
+@pytest.fixture
+def file(tmp_path):
+    writer = schema.Writer(1, "host", 1)
+    file = ledger_file.LedgerFile(tmp_path / "l", lambda: writer)
+    file.append(RECORDS[:1])
+    yield file
+    file.close()
+
+
+def closing_in_writes(monkeypatch, times, *, written):
+    """Closes a ledger's descriptor in its next writes, when `written` of the bytes are through."""
+    shares = iter([written] * times)
+
+    def write(descriptor, data):
+        if (share := next(shares, None)) is None:
+            return os.write(descriptor, data)
+        count = os.write(descriptor, data[: int(share * len(data))])
+        os.close(descriptor)
+        return count or os.write(descriptor, data)
+
+    monkeypatch.setattr(ledger_file, "os", SimpleNamespace(**vars(os) | {"write": write}))
+
+
+@pytest.mark.parametrize("written", [0, 0.75, 1])
+def test_each_line_is_written_once_if_the_program_closes_the_descriptor_in_a_write(
+    file, tmp_path, monkeypatch, written
+):
+    closing_in_writes(monkeypatch, 1, written=written)
+    file.append(RECORDS[1:])
+    stored = ifrt_profiling.load(tmp_path / "l")
+    assert (file.lost, stored.keys(), stored.dropped) == (0, [1, 2, 3], 0)
+    assert (tmp_path / "l").read_text().count("profiling_key") == 3
+
+
+def test_a_write_that_the_program_closes_again_and_again_fails_and_is_counted(file, monkeypatch):
+    closing_in_writes(monkeypatch, 100, written=0)
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        file.append(RECORDS[1:])
+    assert file.lost == 2

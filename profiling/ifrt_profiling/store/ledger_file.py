@@ -3,6 +3,7 @@
 import bisect
 import collections
 import contextlib
+import errno
 import fcntl
 import itertools
 import math
@@ -24,6 +25,7 @@ MAX_BYTES, BACKUPS = 64 * 2**20, 9
 
 _REMEMBERED = 65_536
 _LONGEST_MARK = 192  # without the file's name
+_MOST_REOPENINGS = 3  # for one batch
 
 
 class LedgerFile:
@@ -72,8 +74,7 @@ class LedgerFile:
                 stored = (schema.stored(event, self._writer) for event in events)
                 lines.extend(map(ledger_lines.line_of, stored))
                 try:
-                    while lines:
-                        self._write_what_fits(lines)
+                    self._write_all(lines)
                 finally:
                     unwritten = len(lines)
             except BaseException:
@@ -108,6 +109,18 @@ class LedgerFile:
         mark = schema.FileMark(*place, is_closed, self.lost + self.missed(), *self._untold)
         file.write(collections.deque([ledger_lines.line_of(mark)]), 1)
         self._untold, file.is_marked = [0, 0], True
+
+    def _write_all(self, lines: collections.deque[bytes]) -> None:
+        """Opens the file again if the program closes all descriptors meanwhile, as daemons do."""
+        reopenings = 0
+        while lines:
+            try:
+                self._write_what_fits(lines)
+            except OSError as error:
+                if error.errno != errno.EBADF or reopenings == _MOST_REOPENINGS:
+                    raise
+                reopenings += 1
+                self._let_go()
 
     def _write_what_fits(self, lines: collections.deque[bytes]) -> None:
         """Takes from `lines` those that reach the file whole."""
@@ -184,7 +197,7 @@ class _HeldFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.name, self.is_marked = path.resolve().name, False
+        self._path, self.name, self.is_marked = path, path.resolve().name, False
         self.writer: schema.Writer | None = None
         self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, files.OWNER_ONLY)
         self._identity = os.fstat(self._descriptor)
@@ -201,7 +214,7 @@ class _HeldFile:
     def status(self) -> os.stat_result:
         """Raises if the program has closed all descriptors, as ours may then be its own file's."""
         if not os.path.samestat(status := os.fstat(self._descriptor), self._identity):
-            raise OSError(f"{self.name} was closed")
+            raise OSError(errno.EBADF, f"{self.name} was closed")
         return status
 
     def size(self) -> int | None:
@@ -216,19 +229,27 @@ class _HeldFile:
 
     def write(self, lines: collections.deque[bytes], count: int) -> None:
         """Writes the first `count` lines, and takes away those that reach the file whole."""
-        chosen, had_a_name = list(itertools.islice(lines, count)), self.status().st_nlink
+        chosen, before = list(itertools.islice(lines, count)), self.status()
         data, done = memoryview(b"".join(chosen)), 0
         try:
             while done < len(data):
                 done += os.write(self._descriptor, data[done:])
         finally:
-            ends, status = list(itertools.accumulate(map(len, chosen))), self.status()
+            file: int | Path = self._descriptor
+            try:
+                status = self.status()
+            except OSError:  # it was closed meanwhile, so only the file knows what reached it
+                file, status = self._path, self._path.stat()
+                is_short = stat.S_ISREG(status.st_mode) and status.st_size < before.st_size + done
+                if is_short or not os.path.samestat(status, before):
+                    raise
+            ends = list(itertools.accumulate(map(len, chosen)))
             whole = bisect.bisect(ends, done)
-            if status.st_nlink or not had_a_name:  # or it was just deleted
+            if status.st_nlink or not before.st_nlink:  # or it was just deleted
                 for _ in range(whole):
                     lines.popleft()
             if torn := done - (ends[whole - 1] if whole else 0):
-                os.ftruncate(self._descriptor, status.st_size - torn)
+                os.truncate(file, status.st_size - torn)
 
     def close(self, *, unlock: bool = True) -> None:
         """A child that was just forked may still share the lock, so closing alone is too little."""
