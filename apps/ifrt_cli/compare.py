@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,10 +14,9 @@ from ifrt_cli import array_files, parameters, trust
 from ifrt_cli.display import Progress, echo_json, json_option
 from ifrt_py.core import dimensions
 from ifrt_py.core.array import HostArray
-from ifrt_py.testing.comparison import Compile, first_difference
+from ifrt_py.testing.comparison import Compile, compile_plainly, first_difference
 
 _OPEN_SIZE = 3  # Of random inputs. A size of 1 would hide mistakes in strides and broadcasts.
-_PLAIN_ONNX = {"providers": "cpu", "optimization_level": "disabled"}
 
 
 @click.command("compare")
@@ -76,7 +74,7 @@ def command(
         second: Compile = clients[1].compile
         labels = list(names)
         if oracle == "onnxruntime" and len(backends) == 1:
-            second, labels[1] = functools.partial(_compile_plainly, clients[1]), f"plain {names[1]}"
+            second, labels[1] = functools.partial(compile_plainly, clients[1]), f"plain {names[1]}"
         progress = stack.enter_context(Progress("comparing the outputs"))
 
         def show(done: int, total: int) -> None:
@@ -92,18 +90,6 @@ def command(
         verdict = f"differ at {found}" if found else f"agree on {program.name}"
         click.echo(f"{labels[0]} and {labels[1]} {verdict}")
     context.exit(0 if found is None else 1)
-
-
-def _compile_plainly(client: ifrt.Client, program: ifrt.Program) -> ifrt.LoadedExecutable:
-    """On the CPU and node by node, whatever the options that the other side runs with."""
-    before = ifrt.get_options(client.name, list(_PLAIN_ONNX))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "option .* has no effect on")
-        ifrt.set_options(client.name, _PLAIN_ONNX)
-        try:
-            return client.compile(program)
-        finally:
-            ifrt.set_options(client.name, before)
 
 
 def _random(program: ifrt.Program, seed: int) -> list[HostArray]:

@@ -1,13 +1,14 @@
 """Finds the first op of a program on which two backends differ."""
 
 import pkgutil
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from ifrt_py import LoadedExecutable, Program, UnimplementedError
+from ifrt_py import Client, LoadedExecutable, Program, UnimplementedError, get_options, set_options
 from ifrt_py.core import arguments
 from ifrt_py.core.array import HostArray
 from ifrt_py.testing import closeness
@@ -21,6 +22,7 @@ _STAGES = {
     "onnx": "ifrt_py.testing.stages.onnx:stages",
     "stablehlo": "ifrt_py.testing.stages.stablehlo:stages",
 }
+_PLAIN_ONNX = {"providers": "cpu", "optimization_level": "disabled"}
 
 Compile: TypeAlias = Callable[[Program], LoadedExecutable]
 
@@ -80,6 +82,23 @@ def first_difference(
                 detail = f"result {value.result} {found}"
                 return Difference(value.op, value.position, value.source, detail)
     return Difference(None, None, "", in_outputs[0]) if in_outputs else None
+
+
+def compile_plainly(client: Client, program: Program) -> LoadedExecutable:
+    """Has ONNX Runtime run on the CPU and node by node, whatever the other side runs with.
+
+    That changes its options for the whole process meanwhile. Other backends compile as always.
+    """
+    if client.name != "onnxruntime":
+        return client.compile(program)
+    before = get_options(client.name, list(_PLAIN_ONNX))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "option .* has no effect on")
+        set_options(client.name, _PLAIN_ONNX)
+        try:
+            return client.compile(program)
+        finally:
+            set_options(client.name, before)
 
 
 def _stages(program: Program) -> Iterator[Stage]:

@@ -62,9 +62,10 @@ def run(
 
 
 def collect(subject: Subject, only: Sequence[str] = ()) -> tuple[Sequence[Unit], Sequence[Unit]]:
-    """The runtime tests that `only` chooses, and then the batches of op cases and the models.
+    """The tests that `only` chooses: those that run alone, and those that may share the backend.
 
-    Those are StableHLO, so a backend that does not take that has none.
+    The op cases are StableHLO, so a backend that does not take that has none. It gets the models
+    in ONNX, and they run alone, because looking for a wrong op changes ONNX Runtime's options.
     """
     try:
         from ifrt_py.testing.model_cases import all_model_cases
@@ -76,8 +77,9 @@ def collect(subject: Subject, only: Sequence[str] = ()) -> tuple[Sequence[Unit],
             f'the conformance suite needs {error.name}: pip install ".[testing]"'
         ) from error
 
-    cases = all_cases(subject.quick) if takes_stablehlo(subject.name) else []
-    models = all_model_cases(subject.quick) if takes_stablehlo(subject.name) else []
+    is_stablehlo = takes_stablehlo(subject.name)
+    cases = all_cases(subject.quick) if is_stablehlo else []
+    models = all_model_cases(subject.quick, "stablehlo" if is_stablehlo else "onnx")
     tests = [
         *(check.tests[0] for check in all_checks),
         *(case.test for case in cases),
@@ -87,13 +89,11 @@ def collect(subject: Subject, only: Sequence[str] = ()) -> tuple[Sequence[Unit],
         if not any(_matches(test, pattern) for test in tests):
             raise not_found("test", pattern, sorted({test.name.split(".")[0] for test in tests}))
     chosen = {test for test in tests if not only or any(_matches(test, p) for p in only)}
-    return (
-        [check for check in all_checks if check.tests[0] in chosen],
-        [
-            *Batch.by_op(case for case in cases if case.test in chosen),
-            *(model for model in models if model.tests[0] in chosen),
-        ],
-    )
+    checks = [check for check in all_checks if check.tests[0] in chosen]
+    models = [model for model in models if model.tests[0] in chosen]
+    if not is_stablehlo:
+        return [*checks, *models], []
+    return checks, [*Batch.by_op(case for case in cases if case.test in chosen), *models]
 
 
 def _matches(test: CaseId, pattern: str) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ifrt_py.testing.models import onnx_graph
 from ifrt_py.testing.models.core import Model, Run, dense, dense_weights, norm_weights
 from ifrt_py.testing.opinfos import Maker
 
@@ -49,6 +50,27 @@ def step(xp: Any, weights: Any, state: Any, images: Any) -> tuple[Any, Any]:
         return (x, dense(weights["head"], x.mean((1, 2)))), state
 
 
+def onnx_step(g: onnx_graph.Graph, weights: Any, state: Any, images: Any) -> tuple[Any, Any]:
+    """ONNX has the channels first."""
+
+    def layer(name: str, x: str, stride: int = 1) -> str:
+        filters, norm = weights[name]
+        scale, bias = (each[:, None, None] for each in norm)
+        pads = [len(filters) // 2] * 4
+        maps = g.op("Conv", x, filters.transpose(3, 2, 0, 1), pads=pads, strides=[stride] * 2)
+        return g.op("Add", g.op("Mul", maps, scale), bias)
+
+    with g.scope("stem"):
+        x = g.op("Relu", layer("stem", g.op("Transpose", images, perm=[0, 3, 1, 2]), stride=2))
+        x = g.op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2])
+    with g.scope("block"):
+        h = layer("second", g.op("Relu", layer("first", x, stride=2)))
+        x = g.op("Relu", g.op("Add", h, layer("shortcut", x, stride=2)))
+    with g.scope("head"):
+        logits = g.op("Gemm", g.op("Flatten", g.op("GlobalAveragePool", x)), *weights["head"])
+        return (g.op("Transpose", x, perm=[0, 2, 3, 1]), logits), state
+
+
 def make_run(make: Maker) -> Run:
     def layer(side: int, inputs: int, outputs: int) -> Any:
         filters = make.terms(side, side, inputs, outputs, depth=side * side * inputs)
@@ -64,4 +86,4 @@ def make_run(make: Maker) -> Run:
     return Run(weights, (), [make(*IMAGES, low=-1, high=1) for _ in range(2)])
 
 
-conv_net = Model("conv_net", step, make_run)
+conv_net = Model("conv_net", step, onnx_step, make_run)

@@ -1,7 +1,7 @@
 """What a model is made of, and the layers that the models share.
 
 Each function takes `xp`, which is `jax.numpy` to make the program or `numpy` to compute the
-expected values. So a model is written once, and JAX still computes nothing.
+expected values. So one function gives both, and JAX still computes nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from ifrt_py.testing.models.onnx_graph import Graph
 from ifrt_py.testing.opinfos import Maker
 
 
@@ -27,11 +28,13 @@ class Model:
     Attributes:
         step: `step(xp, weights, state, inputs)` gives the output and the next state. The weights
             are bound, and the state is donated.
+        onnx_step: The same in ONNX, with a `Graph` for `xp`. The weights become initializers.
         make: Makes its arrays in one dtype.
     """
 
     name: str
     step: Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+    onnx_step: Callable[[Graph, Any, Any, Any], tuple[Any, Any]]
     make: Callable[[Maker], Run]
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from ifrt_py.testing.models import onnx_graph
 from ifrt_py.testing.models.core import (
     Model,
     Run,
@@ -51,6 +52,35 @@ def step(xp: Any, weights: Any, cache: Any, inputs: Any) -> tuple[Any, Any]:
         return x @ weights["words"].T * WIDTH**-0.5, (keys, values)
 
 
+def onnx_step(g: onnx_graph.Graph, weights: Any, cache: Any, inputs: Any) -> tuple[Any, Any]:
+    tokens, position = inputs
+
+    def rotate(x: str) -> str:
+        first, second = g.split(x, 2, -1)
+        low = g.op("Sub", g.op("Mul", first, cos), g.op("Mul", second, sin))
+        high = g.op("Add", g.op("Mul", second, cos), g.op("Mul", first, sin))
+        return g.op("Concat", low, high, axis=-1)
+
+    x = g.op("Gather", weights["words"], tokens)
+    with g.scope("attention"):
+        h = onnx_graph.layer_norm(g, weights["attention_norm"], x)
+        query, key, value = onnx_graph.heads(g, onnx_graph.dense(g, weights["qkv"], h), HEADS)
+        cos, sin = (g.op("Gather", weights[name], position) for name in ("cos", "sin"))
+        places = g.op("Expand", position, [BATCH, 1, HEADS, WIDTH // HEADS])
+        keys = g.op("ScatterElements", cache[0], places, rotate(key), axis=1)
+        values = g.op("ScatterElements", cache[1], places, value, axis=1)
+        is_visible = g.op("LessOrEqual", np.arange(CONTEXT, dtype=np.int32)[None], position)
+        mixed = onnx_graph.attend(g, rotate(query), keys, values, is_visible, WIDTH // HEADS)
+        x = g.op("Add", x, onnx_graph.dense(g, weights["out"], mixed))
+    with g.scope("feed_forward"):
+        h = onnx_graph.layer_norm(g, weights["final_norm"], x)
+        gate, h = g.split(onnx_graph.dense(g, weights["up"], h), 2, -1)
+        h = g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), h)
+        x = g.op("Add", x, onnx_graph.dense(g, weights["down"], h))
+    with g.scope("logits"):
+        return g.op("Mul", g.op("MatMul", x, weights["words"].T), WIDTH**-0.5), (keys, values)
+
+
 def make_run(make: Maker) -> Run:
     angles = np.outer(np.arange(CONTEXT), np.geomspace(1, 1e-4, WIDTH // HEADS // 2))
     weights = {
@@ -70,4 +100,4 @@ def make_run(make: Maker) -> Run:
     return Run(weights, cache, calls)
 
 
-decoder_step = Model("decoder_step", step, make_run)
+decoder_step = Model("decoder_step", step, onnx_step, make_run)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ifrt_py.testing.models import onnx_graph
 from ifrt_py.testing.models.core import (
     Model,
     Run,
@@ -35,6 +36,27 @@ def step(xp: Any, weights: Any, state: Any, inputs: Any) -> tuple[Any, Any]:
         return (x, (x * kept).sum(1) / kept.sum(1)), state
 
 
+def onnx_step(g: onnx_graph.Graph, weights: Any, state: Any, inputs: Any) -> tuple[Any, Any]:
+    tokens, mask = inputs
+    x = g.op("Add", g.op("Gather", weights["words"], tokens), weights["positions"])
+    with g.scope("attention"):
+        queries, keys, values = onnx_graph.heads(g, onnx_graph.dense(g, weights["qkv"], x), HEADS)
+        mixed = onnx_graph.attend(g, queries, keys, values, mask, WIDTH // HEADS)
+        x = g.op("Add", x, onnx_graph.dense(g, weights["out"], mixed))
+        x = onnx_graph.layer_norm(g, weights["attention_norm"], x)
+    with g.scope("feed_forward"):
+        h = onnx_graph.dense(g, weights["up"], x)
+        cubic = g.op("Add", h, g.op("Mul", g.op("Pow", h, 3.0), 0.044715))
+        gate = g.op("Add", g.op("Tanh", g.op("Mul", cubic, (2 / np.pi) ** 0.5)), 1.0)
+        gelu = g.op("Mul", g.op("Mul", h, 0.5), gate)
+        x = g.op("Add", x, onnx_graph.dense(g, weights["down"], gelu))
+        x = onnx_graph.layer_norm(g, weights["final_norm"], x)
+    with g.scope("pooling"):
+        kept = g.cast(g.op("Unsqueeze", mask, [2]))
+        sums = [g.op("ReduceSum", each, [1], keepdims=0) for each in (g.op("Mul", x, kept), kept)]
+        return (x, g.op("Div", *sums)), state
+
+
 def make_run(make: Maker) -> Run:
     weights = {
         "words": make(VOCABULARY, WIDTH, low=-2, high=2),
@@ -53,4 +75,4 @@ def make_run(make: Maker) -> Run:
     return Run(weights, (), calls)
 
 
-encoder_block = Model("encoder_block", step, make_run)
+encoder_block = Model("encoder_block", step, onnx_step, make_run)
