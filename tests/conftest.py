@@ -19,8 +19,11 @@ ROOT = Path(__file__).parent.parent
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+# A background job ignores Ctrl-C, and one under nohup a hang-up. The processes to which tests send
+# those signals would inherit that. They do not inherit a handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture
