@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import jax
 import pytest
 
 import ifrt_py as ifrt
@@ -134,6 +135,51 @@ def test_followers_keep_state_run_callbacks_and_serve_batches(start):
             with serving.Queue(model) as queue:
                 assert float(queue.submit([X]).result()[0]) == X @ X
             assert leader.compile(ifrt.Program.from_jax(abs, 1))(-1) == 1
+    """
+    succeed(*start(body))
+
+
+@pytest.mark.skipif(
+    not hasattr(jax, "execution_options"), reason="needs jax 0.12.2; run make matrix"
+)
+def test_followers_hand_each_launchs_options_to_a_standard_kernel(start):
+    body = """
+        from pathlib import Path
+        root = Path(os.environ["PYTHONPATH"]).parent
+        sys.path.append(str(root))
+        from examples import kernel
+        from ifrt_py import serving
+        kernel.register(root / "tests/xla/level.cc", "level")
+        def levels(x):
+            read = jax.ffi.ffi_call("level", jax.ShapeDtypeStruct((), np.float32))
+            each = lambda v: jax.lax.all_gather(v[0] + read(), "x")
+            specs = {"in_specs": P("x"), "out_specs": P()}
+            return jax.shard_map(each, mesh=mesh, **specs, check_vma=False)(x)
+        zeros = np.zeros(4, np.float32)
+        shared = ifrt.Program.from_jax(levels, zeros)
+        if not job.is_leader:
+            job.follow(client, shared)
+            sys.exit()
+        def level(value):
+            return ifrt.ExecuteOptions(custom_options={"level": value})
+        def seen(output):
+            first, *others = np.asarray(output).tolist()
+            assert others == [first] * 3, output  # the last two devices are the follower's
+            return first
+        with job.lead(client, shared) as leader:
+            exe = leader.compile(shared)
+            for value, expected in (7, 7), (0.5, 0.5), (True, 101), ("abc", 203), ([1, 2], 302):
+                assert seen(exe(zeros, options=level(value))) == expected
+            assert seen(exe(zeros)) == -1
+            with jax.execution_options(custom_options={"level": 8}):
+                assert seen(exe(zeros)) == 8
+            batch = [ifrt.Request(level(9)), ifrt.Request(level(9))]
+            assert seen(exe.execute_for(batch, [zeros]).wait()[0]) == 9
+            with serving.Queue(exe) as queue:
+                assert seen(queue.submit([zeros], level(10)).result()[0]) == 10
+            with ThreadPoolExecutor(4) as threads:
+                found = threads.map(lambda n: seen(exe(zeros, options=level(n))), range(40))
+                assert list(found) == list(range(40))
     """
     succeed(*start(body))
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,24 +20,6 @@ pytestmark = pytest.mark.skipif(
     not hasattr(jax, "execution_options"), reason="needs jax 0.12.2; run make matrix"
 )
 
-SOURCE = """
-#include "xla/ffi/api/ffi.h"
-namespace ffi = xla::ffi;
-
-// Gives the option "level" whatever its type, or -1.
-static ffi::Error Level(ffi::Dictionary options, ffi::ResultBuffer<ffi::F32> out) {
-  float& level = *out->typed_data() = -1;
-  if (auto v = options.get<int64_t>("level"); v.has_value()) level = *v;
-  if (auto v = options.get<float>("level"); v.has_value()) level = *v;
-  if (auto v = options.get<bool>("level"); v.has_value()) level = 100 + *v;
-  if (auto v = options.get<std::string_view>("level"); v.has_value()) level = 200 + v->size();
-  if (auto v = options.get<ffi::Span<const int64_t>>("level"); v.has_value())
-    level = 300 + v->size();
-  return ffi::Error::Success();
-}
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    level, Level, ffi::Ffi::Bind().Ctx<ffi::CustomOptions>().Ret<ffi::Buffer<ffi::F32>>());
-"""
 ZERO = np.zeros(1, np.float32)
 
 
@@ -57,9 +40,8 @@ def seen(output):
 
 
 @pytest.fixture(scope="module")
-def exe(tmp_path_factory):
-    (source := tmp_path_factory.mktemp("level") / "level.cc").write_text(SOURCE)
-    kernel.register(source, "level")
+def exe():
+    kernel.register(Path(__file__).with_name("level.cc"), "level")
     with ifrt.get_client("cpu") as client:
         yield client.compile(ifrt.Program.from_jax(read, ZERO))
 
@@ -203,3 +185,16 @@ def test_an_option_past_our_limits_is_left_out_and_fails_no_program(exe, caplog)
     with scope(level=1, bulk="x" * 100_000):
         assert [seen(exe(ZERO)), seen(jax.jit(read)(ZERO))] == [1, 1]
     assert "'bulk'" in caplog.text
+
+
+def test_a_scope_from_before_our_first_call_stays_jaxs_own_and_ends_cleanly(python):
+    code = """
+        import jax, ifrt_py as ifrt
+        from ifrt_py.extend.jax import thread_options
+        with jax.execution_options(custom_options={"early": 1}):
+            ifrt.get_client("cpu")
+            with jax.execution_options(custom_options={"late": 2}):
+                print(*ifrt.Request().custom_options, "|", *thread_options().value)
+        print(thread_options().value)
+    """
+    assert python(code).splitlines() == ["late | early late", "None"]
