@@ -66,7 +66,7 @@ def test_what_xla_dumps_runs_or_says_which_file_to_take(python, tmp_path):
         try:
             check(dumped("sharded", "before", ending), "sharded", clients[:1])
         except ifrt.CompileError as error:
-            assert jax.__version_info__ >= (0, 12) and "save the program with" in str(error)
+            assert jax.__version_info__ >= (0, 11, 2) and "save the program with" in str(error)
         with pytest.raises(ifrt.CompileError, match=r"one device's part.*before_optimizations"):
             ifrt.Program.load(dumped("sharded", "after", ending))
     for stage in ("before", "after"):

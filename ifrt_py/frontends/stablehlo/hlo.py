@@ -92,8 +92,8 @@ def _converted(proto: bytes, partitions: int) -> Any:
         )
     if "xla.sdy.GlobalToLocalShape" in text and "xla.sdy.in_shardings" not in text:
         raise CompileError(
-            "it has a shard_map in the form of jaxlib 0.12's dumps, which XLA cannot take back; "
-            "save the program with jax.export, or as lower(...).as_text()"
+            "it has a shard_map in the form of dumps from jaxlib 0.11.2 on, which XLA cannot take "
+            "back; save the program with jax.export, or as lower(...).as_text()"
         )
     if partitions > 1:
         int32 = ir.IntegerType.get_signless(32, module.context)
