@@ -107,6 +107,7 @@ def residual_block(x):
         lambda x: jax.vmap(lambda row: jnp.linalg.solve(np.tri(4), row[0, 0]))(x),
         jax.grad(lambda x: residual_block(x).sum()),
         lambda x: jnp.fft.rfft(x).real,
+        lambda x: jnp.log2(jnp.exp2(x) + jax.nn.gelu(x, approximate=False) ** 2),
         lambda x: jax.image.resize(x, (len(x), 3, 8, 8), "bilinear"),
         lambda x: jax.vmap(lambda n: jax.random.normal(jax.random.key(n)))(x[:, 0, 0, 0].view("i")),
     ],

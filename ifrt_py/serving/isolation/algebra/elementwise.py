@@ -31,8 +31,8 @@ def _divide(left: Any, right: Any) -> Any:
 
 
 _AS_IN_NUMPY = """
-    abs add ceil cos equal exp expm1 floor fmod greater greater_equal isfinite isinf isnan less
-    less_equal log log1p maximum minimum mod multiply negative not_equal power reciprocal rint
+    abs add ceil cos equal exp exp2 expm1 floor fmod greater greater_equal isfinite isinf isnan less
+    less_equal log log1p log2 maximum minimum mod multiply negative not_equal power reciprocal rint
     sign sin sqrt square subtract tanh
 """
 _FROM_ZERO_TO_ZERO = """

@@ -13,7 +13,7 @@ import numpy as np
 from ifrt_py.serving.isolation import run, terms
 from ifrt_py.serving.isolation.algebra.elementwise import MAX_WORKED_OUT
 from ifrt_py.serving.isolation.algebra.movement import placed
-from ifrt_py.serving.isolation.terms import Flags
+from ifrt_py.serving.isolation.terms import Flags, Terms
 from ifrt_py.serving.isolation.values import (
     Constant,
     DType,
@@ -66,6 +66,8 @@ def reduce(kind: str, value: Value, axes: Collection[int], *beside: Value) -> Va
         hashes = np.where(changes_nothing(kind, parts[0], axes), terms.ZERO, hashes)
     repeats = math.prod(value.shape[axis] for axis in axes if hashes.shape[axis] == 1)
     result = terms.symbol(kind, hashes.sum(axes, keepdims=True) * np.uint64(repeats))
+    if reducer and repeats == 1:
+        result = _where_single(own, hashes, axes, result)
     if kind == "maximum" and run.current().has_masked:
         # Subtracting such a maximum takes the mask away again, so that it hides nothing.
         result = np.where(
@@ -80,6 +82,18 @@ def reduce(kind: str, value: Value, axes: Collection[int], *beside: Value) -> Va
         made = terms.of_numbers(_reduced(reducer, numbers, value.shape, axes, value.dtype))
         result = np.where(is_symbol.any(axes, keepdims=True) & (made != terms.NAN), result, made)
     return of_terms(shape, value.dtype, result, frozenset().union(*(p.folded for p in parts)))
+
+
+def _where_single(own: Terms, hashes: Terms, axes: tuple[int, ...], result: Terms) -> Terms:
+    """Where only one element counts, the result is that element.
+
+    From jax 0.12.2, a reduction over the size 1 is a reshape, and must equal its padded form.
+    """
+    counts = hashes != terms.ZERO
+    if not (is_single := counts.sum(axes, keepdims=True) == 1).any():
+        return result
+    single = np.where(counts, own, terms.ZERO).sum(axes, keepdims=True)
+    return np.where(is_single & terms.is_symbol(single), single, result)
 
 
 def _reduced(reducer: Any, data: Any, shape: Sequence[int], axes: Any, dtype: DType) -> Any:

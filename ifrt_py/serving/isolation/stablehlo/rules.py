@@ -15,7 +15,7 @@ from ifrt_py.serving.isolation.values import Value
 
 _NAMED_ALIKE = """
     abs acos acosh add and asin asinh atan atan2 atanh bessel_i1e cbrt ceil complex conj convert
-    cosh count_leading_zeros digamma divide erf erf_inv erfc floor imag is_inf lgamma log
+    cosh count_leading_zeros digamma divide erf erf_inv erfc exp2 floor imag is_inf lgamma log log2
     logistic maximum minimum multiply next_after not or polygamma popcnt power real
     round_nearest_afz rsqrt select shift_left shift_right_arithmetic shift_right_logical sign
     sinh sqrt square subtract tan tanh xor zeta
@@ -282,6 +282,7 @@ RULES: dict[str, Callable[..., Value | list[Value]]] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "fft": _along(lambda op, rank: range(-len(op.integers("fft_length")), 0)),
+    "fma": lambda op, x, y, z: apply("add", apply("multiply", x, y), z),
     "gather": _gather,
     "iota": lambda op: values.iota(
         op.types[0].shape, op["iota_dimension"].value, op.types[0].dtype
