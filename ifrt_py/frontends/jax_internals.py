@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
-from jax._src import config, core, dispatch, pjit
+from jax._src import config, core, dispatch, pjit, sharding_impls
 from jax._src.interpreters import mlir, partial_eval, pxla
 from jax.extend.core import primitives
 from jaxlib import _hlo, _jax
@@ -115,7 +115,8 @@ def traced_with_leaves(
 
 def array_of(values: Any, aval: Any) -> Any:
     """An uncommitted array that is weakly typed if `aval` is. It launches nothing."""
-    sharding = jax.sharding.SingleDeviceSharding(device := pxla.get_default_device())
+    make = getattr(sharding_impls, "make_single_device_sharding", None)
+    sharding = (make or sharding_impls.SingleDeviceSharding)(device := pxla.get_default_device())
     plain = core.ShapedArray(values.shape, values.dtype, weak_type=aval.weak_type)
     return pxla.batched_device_put(plain, sharding, [values], [device], committed=False)
 
