@@ -18,6 +18,8 @@ from ifrt_cli import array_files
 from ifrt_profiling import report
 from ifrt_py.backend.registry import option_sources
 from ifrt_py.runtime import archive
+from ifrt_server.inference import grpc_messages, http_messages, parameters
+from ifrt_server.inference.tensors import Port
 
 TESTS = Path(__file__).parent.parent
 X = np.ones((2, 3), np.float32)
@@ -64,9 +66,8 @@ def _profile(path, *names):
 
 
 def ledger(path):
-    return _profile(
-        path, "ledger-v1.jsonl", "ledger-v2.jsonl", "ledger-v3.jsonl", "ledger-v3-writers.jsonl"
-    )
+    versions = "v1", "v2", "v3", "v3-writers", "v3-causes"
+    return _profile(path, *(f"ledger-{version}.jsonl" for version in versions))
 
 
 def trace(path):
@@ -148,11 +149,48 @@ def arrays(path):
     return [file.getvalue() for file in files], read
 
 
+def _take(query):
+    parameters.read(query.parameters, "cpu")
+    for tensor in query.inputs:
+        dtype = np.dtype({"BYTES": "T", "INT8": "i1"}.get(tensor.datatype, "f2"))
+        assert list(Port("x", dtype, None).read(tensor).shape) == tensor.shape
+
+
+def http_request(path):
+    def read(data):
+        """The length of the JSON is on a line before it."""
+        length, _, body = data.partition(b"\n")
+        _take(http_messages.decode(body, length.decode("latin-1") or None).query)
+
+    plain = b"""{"id": "k", "parameters": {"priority": 1, "tenant": "acme"}, "inputs": [
+        {"name": "x", "datatype": "FP16", "shape": [2, 1], "data": [[0.5], [2]]},
+        {"name": "y", "datatype": "BYTES", "shape": [1], "data": ["text"]},
+        {"name": "z", "datatype": "INT8", "shape": [], "data": [7]}], "outputs": [{"name": "w"}]}"""
+    head = b"""{"inputs": [{"name": "x", "datatype": "BYTES", "shape": [1],
+        "parameters": {"binary_data_size": 6}}]}"""
+    return [b"\n" + plain, b"%d\n%s\2\0\0\0hi" % (len(head), head)], read
+
+
+def grpc_request(path):
+    make, given = grpc_messages.messages().ModelInferRequest, {"timeout": {"int64_param": 5}}
+    text = {"name": "x", "datatype": "BYTES", "shape": [1]}
+    typed = {"name": "y", "datatype": "INT8", "shape": [2], "contents": {"int_contents": [1, 2]}}
+    seeds = [
+        make(id="k", parameters=given, inputs=[text], raw_input_contents=[b"\2\0\0\0hi"]),
+        make(inputs=[typed], outputs=[{"name": "w", "parameters": given}]),
+    ]
+
+    def read(data):
+        _take(grpc_messages.query_of(grpc_messages.parse("ModelInferRequest", data)))
+
+    return [each.SerializeToString() for each in seeds], read
+
+
 READERS = {
     reader.__name__: reader
     for reader in (
         *(saved, ledger, trace, option_file, option_variable, custom_options),
-        *(program_text, program_bytecode, onnx_model, arrays),
+        *(program_text, program_bytecode, onnx_model, arrays, http_request, grpc_request),
     )
 }
 OURS = [name for name in READERS if name != "program_bytecode"]

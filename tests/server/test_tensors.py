@@ -1,17 +1,16 @@
-"""The decoders take what fits exactly, and refuse all else with an error of ours."""
+"""A tensor is taken exactly as it is, or refused. tests/stress fuzzes the decoders round it."""
 
-import contextlib
 import json
 
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import ifrt_py as ifrt
-from ifrt_server.inference import grpc_messages, http_messages, parameters, tensors
+from ifrt_server.inference import tensors
 from ifrt_server.inference.tensors import Port, Tensor
 
 NUMBERS = [np.dtype(each) for each in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()]  # noqa: SIM905
@@ -58,54 +57,3 @@ def test_no_value_is_cast_to_fit(dtype, shape, data, saying):
     port = Port("x", np.dtype(dtype), None)
     with pytest.raises(ifrt.InvalidArgumentError, match=saying):
         port.read(Tensor("x", port.datatype, shape, data))
-
-
-JSON = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.sampled_from(["FP32", "BYTES", "x"]),
-    lambda inner: st.lists(inner, max_size=3),
-    max_leaves=6,
-)
-NAMES = st.sampled_from(["binary_data_size", "priority", "timeout", "sequence_id", "tenant", ""])
-PARAMETERS = st.dictionaries(NAMES, JSON, max_size=2)
-INPUT = st.fixed_dictionaries(
-    {"name": st.just("x"), "datatype": st.sampled_from(["FP32", "BYTES"]) | JSON},
-    optional={"shape": st.lists(st.integers(-1, 3)) | JSON, "data": JSON, "parameters": PARAMETERS},
-)
-
-
-def take_or_refuse(decode):
-    with contextlib.suppress(ifrt.InvalidArgumentError):
-        query = decode()
-        parameters.read(query.parameters, "cpu")
-        for tensor in query.inputs:
-            dtype = np.dtype("T" if tensor.datatype == "BYTES" else "f4")
-            assert list(Port("x", dtype, None).read(tensor).shape) == tensor.shape
-
-
-@settings(max_examples=300)
-@given(st.lists(INPUT, max_size=2), PARAMETERS, st.binary(max_size=12), st.integers(-2, 2))
-def test_the_http_decoder_takes_or_refuses_anything(inputs, given_parameters, binary, error):
-    text = json.dumps({"inputs": inputs, "parameters": given_parameters}).encode()
-    take_or_refuse(lambda: http_messages.decode(text + binary, str(len(text) + error)).query)
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 255)), max_size=3), st.booleans())
-def test_the_grpc_decoder_takes_or_refuses_anything(damage, is_raw):
-    request = grpc_messages.messages().ModelInferRequest(
-        id="k", raw_input_contents=[bytes(8)] * is_raw
-    )
-    tensor = request.inputs.add(name="x", datatype="FP32", shape=[2])
-    tensor.parameters["note"].string_param = request.parameters["tenant"].string_param = "acme"
-    if not is_raw:
-        tensor.contents.fp32_contents[:] = [1, 2]
-    data = bytearray(request.SerializeToString())
-    for place, byte in damage:
-        data[place % len(data)] = byte
-    take_or_refuse(
-        lambda: grpc_messages.query_of(grpc_messages.parse("ModelInferRequest", bytes(data)))
-    )
