@@ -116,9 +116,13 @@ def peer(
     settings = {"host": "127.0.0.1", **{f"{kind}_port": port for kind, port in ports.items()}}
     (folder / "settings.json").write_text(json.dumps(settings))
     for name, path in files.items():
-        model = {"name": name, "implementation": "runtime.Onnx", "parameters": {"uri": str(path)}}
+        model = {
+            "name": name,
+            "implementation": "onnx_model.Onnx",
+            "parameters": {"uri": str(path)},
+        }
         (folder / name).mkdir()
-        (folder / name / "runtime.py").write_text(RUNTIME)
+        (folder / name / "onnx_model.py").write_text(RUNTIME)
         (folder / name / "model-settings.json").write_text(json.dumps(model))
     return _running([command, "start", "."], folder, ports)
 

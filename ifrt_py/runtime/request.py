@@ -151,6 +151,14 @@ class Request:
         self._whole, self._ended_by = whole, _HOLDER
         return self
 
+    @classmethod
+    def of_another_process(cls, request_id: int, custom_options: CustomOptions) -> Self:
+        """For work that is done here for that request. Its own process says how it ends."""
+        self = cls()
+        self.request_id, self.custom_options = request_id, custom_options
+        self._whole, self._ended_by = None, _HOLDER
+        return self
+
     @property
     def whole(self) -> "Request":
         """The request that it is a part of, or else itself."""

@@ -7,6 +7,8 @@ from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 
 ROUTE = "route"
 """The custom option that has the template of an HTTP request's path."""
+GENERATED_COUNTER = "generate.tokens"
+"""The counter that has the length of what a `generate` made."""
 
 
 def option_text(value: object) -> str:

@@ -37,6 +37,16 @@ def test_onnx_runtime_under_gunicorn_and_flask(tmp_path, how):
     assert not loaded.gaps and all("jax" not in each.versions for each in loaded.writers)
 
 
+def test_a_gevent_worker_that_is_forked_after_the_model_is_loaded_answers(tmp_path):
+    command = "gunicorn app:app --no-control-socket --bind fd://{} -k gevent --preload"
+    with Server(tmp_path, "flask_onnx.py", command) as server:
+        for key in "ab":
+            server.get("/spin/1?lookup=0.05", key)
+    assert server.errors.count("under gevent, host time will have no causes") == 1
+    loaded = ifrt_profiling.load(*tmp_path.glob("ledger*"))
+    assert [each.executions for each in loaded.requests()] == [1, 1]
+
+
 def test_a_model_that_turns_slow_has_its_ops_in_the_ledger(tmp_path):
     with Server(
         tmp_path, "flask_onnx.py", "gunicorn app:app --no-control-socket --bind fd://{}"

@@ -1,19 +1,23 @@
 """The causes of host time, planted in real threads and event loops. Here a sleep is the subject."""
 
 import asyncio
+import contextlib
 import contextvars
 import gc
 import json
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anyio.to_thread
 import pytest
 import uvloop
+from fastapi import FastAPI
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.testclient import TestClient
 
 import ifrt_profiling
 import ifrt_py as ifrt
@@ -129,6 +133,58 @@ def test_a_call_that_holds_the_gil_is_found_though_other_threads_get_it_first(le
     assert {(each.cause, each.location) for each in found} == {
         ("computing", planted_line(incidents.backtrack))
     }
+
+
+def test_work_on_the_side_that_nobody_waits_for_is_not_blamed(ledger):
+    async def audit():
+        await asyncio.sleep(0.3)
+
+    async def serve():
+        with ifrt.request("task"):
+            side = asyncio.create_task(audit()), pool.submit(incidents.sleep, 0.3)
+            await asyncio.gather(incidents.await_slowly(0.2))
+        await side[0]
+
+    with ThreadPoolExecutor() as pool:
+        asyncio.run(serve())
+        with ifrt.request("thread"):
+            pool.submit(incidents.sleep, 0.3)
+            incidents.wait_for_lock(0.2)
+    assert [first_cause(ledger.explain(key)).location for key in ("task", "thread")] == [
+        planted_line(each) for each in (incidents.await_slowly, incidents.wait_for_lock)
+    ]
+
+
+def test_a_handler_is_found_behind_middleware_that_runs_it_in_another_task(ledger):
+    async def handler():
+        side = asyncio.create_task(asyncio.sleep(0.3))
+        await incidents.await_slowly(0.2)
+        side.cancel()
+
+    async def passing(request, call_next):
+        return await call_next(request)
+
+    (app := FastAPI()).get("/")(handler)
+    app.middleware("http")(passing), app.middleware("http")(passing)
+    TestClient(app).get("/", headers={"X-Request-ID": "k"})
+    assert planted_line(incidents.await_slowly) in str(ledger.explain("k")), ledger.explain("k")
+
+
+def test_an_idle_uvloop_is_not_blocked_whoever_started_it(ledger):
+    async def serve():
+        with ifrt.request("k"):
+            await incidents.await_slowly(0.2)
+
+    with contextlib.closing(uvloop.new_event_loop()) as loop:
+        loop.run_until_complete(serve())
+    assert first_cause(ledger.explain("k")).cause == "awaiting"
+
+
+def test_it_gives_no_advice_on_a_line_when_more_time_went_unseen():
+    look = schema.Look(240 * MS, 110 * MS, {"blocked": 110 * MS}, "app.py:6")
+    (store := Store()).add([schema.End(1, {}, 0, 350 * MS), schema.Looks(1, (look,))])
+    said = str(Trace(store.finish()).explain())
+    assert "240 ms has no known cause" in said and "What to try" not in said
 
 
 def test_a_peek_reads_any_letters_of_a_name():

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import flask
 import pytest
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, BackgroundTasks, FastAPI
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Mount, Route
@@ -148,6 +148,55 @@ def test_a_request_follows_its_work_into_a_pool_and_no_further(ledger):
         assert pool.submit(seen).result() == ({}, "unset")
         with ifrt.request("keywords"):
             assert pool.submit(dict, work=1, request=2).result() == {"work": 1, "request": 2}
+
+
+def test_a_worker_task_that_a_request_started_does_not_keep_that_request(ledger):
+    app, jobs, workers = FastAPI(), asyncio.Queue(), []
+
+    async def work():
+        while True:
+            (await jobs.get()).set_result(options().get("tenant"))
+
+    @app.get("/")
+    async def handler(background: BackgroundTasks):
+        workers[:] = workers or [asyncio.create_task(work())]
+        jobs.put_nowait(answer := asyncio.get_running_loop().create_future())
+        background.add_task(lambda: afterwards.append(options()["tenant"]))
+        return await answer
+
+    afterwards = []
+    with TestClient(app) as client:
+        billed = [client.get("/", headers={"X-Org": each}).json() for each in "abc"]
+    assert (billed, afterwards) == (["a", None, None], list("abc"))
+
+
+def test_a_pool_of_processes_works_for_each_request_and_not_for_the_one_that_made_it(python):
+    printed = python(
+        """
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        import ifrt_profiling, ifrt_py as ifrt
+        from ifrt_py.extend import AMBIENT, REQUEST
+
+        def seen():
+            return AMBIENT.get().get("tenant"), REQUEST.get() and REQUEST.get().request_id
+
+        with ifrt_profiling.instrument(), ProcessPoolExecutor(1) as pool:
+            for tenant in "ab":
+                with ifrt.request("k", tenant=tenant):
+                    print(pool.submit(seen).result() == seen())
+                    others = multiprocessing.Pool(1)
+                with others:
+                    print(pool.submit(seen).result() == others.apply(seen) == (None, None))
+    """,
+        fresh=True,
+    )
+    assert printed.split() == ["True"] * 4
+
+
+def test_a_mounted_flask_application_keeps_its_prefix(ledger):
+    reply = flask_app().test_client().get("/items/7", base_url="http://localhost/v2")
+    assert reply.json["route"] == "/v2/items/<int:number>"
 
 
 def test_close_puts_everything_back():

@@ -52,6 +52,26 @@ def test_usual_is_for_the_same_shapes():
     )
 
 
+def test_inputs_are_not_larger_if_every_request_has_a_small_run_and_a_large():
+    sizes = [(2, 16), (2, 16), (30, 256)]
+    runs = [
+        run(3 * n + i, *size, request_id=n + 1) for n in range(9) for i, size in enumerate(sizes)
+    ]
+    assert not Trace(map(Entry, runs)).explain(0).run_causes
+
+
+def test_a_longer_output_is_a_cause_and_is_no_slowdown():
+    def made(number, tokens):
+        return run(number, 10 * tokens, 16, counters={"generate.tokens": tokens})
+
+    runs = [made(number, 2 if number < 9 else 30) for number in range(12)]
+    why = Trace(map(Entry, runs)).explain(10)
+    assert [(each.cause, each.ns) for each in why.run_causes] == [("longer output", 280 * MS)]
+    assert "model made 30 tokens, not 2, and took 300 ms, where 20.0 ms is usual" in str(why)
+    (watch := slowdowns.Slowdowns()).note(runs)
+    assert not watch.wanted
+
+
 def test_a_few_runs_or_a_first_run_say_nothing_of_what_is_usual():
     few = [run(0, 2, 16), run(1, 2, 16), run(2, 50, 256)]
     assert not Trace(map(Entry, few)).explain(2).run_causes

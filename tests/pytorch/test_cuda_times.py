@@ -39,7 +39,7 @@ class Kernels(torch.nn.Module):
 
 @pytest.fixture
 def gpus(tmp_path_factory, monkeypatch):
-    from ifrt_profiling.instrumenters.pytorch import calls, cuda
+    from ifrt_profiling.instrumenters.pytorch import cuda, inputs
 
     gpus = Gpus(library := build(tmp_path_factory))
     gpus.is_capturing = False
@@ -47,7 +47,7 @@ def gpus(tmp_path_factory, monkeypatch):
     timer = cuda_timer.CudaTimer(lambda: cuda_driver.Driver(library), lambda each: each.handle)
     monkeypatch.setattr(cuda, "_TIMER", timer)
     monkeypatch.setattr(cuda, "_prepared", set())
-    monkeypatch.setattr(calls, "_place_of", lambda tensors: ("gpu", 0))
+    monkeypatch.setattr(inputs, "describe", lambda arguments: (("gpu", 0), ()))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpus.is_capturing)

@@ -1,5 +1,6 @@
 """A program's own PyTorch, under `instrument`."""
 
+import collections.abc
 import copy
 import inspect
 import json
@@ -98,6 +99,37 @@ def test_generate_is_one_execution(ledger):
         assert model.generate(prompt, max_new_tokens=5, do_sample=False).shape == (1, 8)
     assert records(ledger) == [("GPT2LMHeadModel.generate", ((1, 3),))]
     assert [op.source for op in sampler.ops("k")].count("lm_head/Linear") == 5
+    assert ledger.records()[0].counters == {"generate.tokens": 5}
+
+    def worker():
+        for _ in range(2):
+            model.generate(input_ids=prompt, max_new_tokens=2)
+
+    with ifrt.request("streamed"):
+        (thread := threading.Thread(target=worker)).start(), thread.join()
+    assert [(each.key, each.executions) for each in ledger.requests()[1:]] == [
+        ("streamed", 1),
+        (None, 1),
+    ]
+
+
+def test_it_runs_none_of_the_programs_code_and_holds_no_input(ledger):
+    class Lazy(collections.abc.Mapping):
+        __getitem__ = __iter__ = __len__ = None
+
+    class Seeing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    class Freeing(torch.nn.Module):
+        def forward(self, inputs, *others):
+            return weakref.ref(inputs.pop())() is None
+
+    seen, inputs = [], ([torch.ones(2)], Lazy(), collections.UserDict(ids=torch.ones(3)))
+    with Seeing():
+        assert Freeing()(*inputs)
+    assert (seen, records(ledger)) == ([], [("Freeing", ((2,), (3,)))])
 
 
 def test_concurrent_requests_each_get_their_own_modules_as_ops(ledger):

@@ -125,6 +125,9 @@ class Recorder:
         self._collectors = tuple(each for each in self._collectors if each.deliveries)
         ENDINGS.is_read = COMPILES.is_read = any(each.takes_events for each in deliveries)
         if deliveries and self._thread is None:
+            # gevent may have patched threads since the last was made, and a greenlet that waited
+            # on a queue from before that would hold up its whole process.
+            self._asked = queue.SimpleQueue()
             self._thread = OwnThread(self._serve, "ifrt-record")
 
     # Asking its thread
@@ -153,12 +156,10 @@ class Recorder:
         return found
 
     def _ask(self, request: _FlushRequest) -> None:
-        self._asked.put(request)
         # Under the lock, the thread has either left or is sure to find the request.
         with self._lock:
-            thread = self._thread
-            if thread is None:
-                self._take_asked()
+            if (thread := self._thread) is not None:
+                self._asked.put(request)
         if thread is not None and not thread.is_current():
             request.wait()
 

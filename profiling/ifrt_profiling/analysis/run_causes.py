@@ -11,8 +11,9 @@ import numpy as np
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.causes import Causes
 from ifrt_profiling.analysis.host_causes import overlaps
-from ifrt_profiling.store.columns import NONE, Column, grouped
+from ifrt_profiling.store.columns import NONE, Column, firsts, grouped
 from ifrt_profiling.store.merged_steps import STEPS
+from ifrt_profiling.text import GENERATED_COUNTER, ROUTE
 from ifrt_py.extend import Shapes
 
 _ENOUGH_RUNS = 5
@@ -26,12 +27,13 @@ class RunCause:
     """One reason for which a request ran for longer than usual.
 
     Attributes:
-        cause: `"larger inputs"`, `"starved of CPU"`, or `"slower than usual"` where the shapes were
-            the same and nothing says why.
+        cause: `"larger inputs"`, `"longer output"`, `"starved of CPU"`, or `"slower than usual"`
+            where the shapes were the same and nothing says why.
         ns: About how much time it added.
         run_ns: How long the execution took, or all of them if they were starved.
         usual_ns: How long the executable's runs take at the usual shapes, or at the same shapes.
-        shape: For larger inputs, that of the argument which had grown the most.
+        shape: For larger inputs, that of the argument which had grown the most. For a longer
+            output, its number of tokens.
         usual_shape: What that argument usually has.
         cores: For a starved process, how many it got on average.
     """
@@ -47,11 +49,10 @@ class RunCause:
 
 
 class _Usual(NamedTuple):
-    """An executable's runs. `by_shapes` has the median time for shapes that have run often."""
+    """The shapes of the median request's largest run of an executable, and its time."""
 
     shapes: Shapes
     ns: int
-    by_shapes: dict[int, int]
 
 
 class RunCauses:
@@ -59,7 +60,11 @@ class RunCauses:
 
     def __init__(self, books: Books, causes: Causes) -> None:
         self._books, self._causes = books, causes
-        self._known: dict[int, _Usual | None] = {}
+        self._rows, self._alike = (
+            functools.cache(self._find_rows),
+            functools.cache(self._find_alike),
+        )
+        self._usual = functools.cache(self._find_usual)
 
     def of(self, request: int) -> list[RunCause]:
         """The longest first. What added under a tenth of the request's latency is left out."""
@@ -74,17 +79,30 @@ class RunCauses:
         return sorted(found, key=lambda each: -each.ns)
 
     def _of_run(self, row: int, starved_share: float) -> Iterator[RunCause]:
-        records, codes = self._books.records, self._books.codes
-        if (usual := self._usual(int(records.executable[row]))) is None:
+        books, records, codes = self._books, self._books.records, self._books.codes
+        executable, shapes = int(records.executable[row]), int(records.input_shapes[row])
+        name, ns = codes[executable], int(self._length(row))
+        own, alike = int(ns * (1 - starved_share)), self._alike(executable).get(shapes)
+        if (tokens := self._tokens.get(row)) and (longer := self._longer(row, own, tokens)):
+            yield attrs.evolve(longer, run_ns=ns)
             return
-        name, ns = codes[records.executable[row]], int(self._length(row))
-        alike = usual.by_shapes.get(int(records.input_shapes[row]))
-        own = int(ns * (1 - starved_share))
         if alike is not None and own > _SLOWER * alike:
             yield RunCause("slower than usual", own - alike, ns, name, alike)
-        grown = _most_grown(codes[records.input_shapes[row]], usual.shapes)
-        if grown is not None and (added := min(alike or own, own) - usual.ns) > 0:
-            yield RunCause("larger inputs", added, ns, name, usual.ns, *grown)
+        route = int(books.option(ROUTE)[books.owner[row]])
+        if (usual := self._usual(executable, route) or self._usual(executable, None)) is not None:
+            grown = _most_grown(codes[shapes], usual.shapes)
+            if grown is not None and (added := min(alike or own, own) - usual.ns) > 0:
+                yield RunCause("larger inputs", added, ns, name, usual.ns, *grown)
+
+    def _longer(self, row: int, ns: int, tokens: int) -> RunCause | None:
+        executable = int(self._books.records.executable[row])
+        rows = [each for each in self._rows(executable).tolist() if each in self._tokens]
+        usual = int(np.median([self._tokens[each] for each in rows]))
+        if len(rows) < _ENOUGH_RUNS or tokens < _LARGER * usual:
+            return None
+        name, usual_ns = self._books.codes[executable], self._median(np.array(rows))
+        added = min(ns, usual_ns * tokens // usual) - usual_ns
+        return RunCause("longer output", added, ns, name, usual_ns, (tokens,), (usual,))
 
     def _starved(self, request: int) -> RunCause | None:
         """A process whose own threads fill all its cores is busy, and not starved."""
@@ -103,25 +121,41 @@ class RunCauses:
         lost = min(seen * waited / (cpu + waited), waited)
         return RunCause("starved of CPU", int(lost), run_ns, cores=round(cpu / seen, 2))
 
-    def _usual(self, executable: int) -> _Usual | None:
-        if executable not in self._known:
-            records, codes = self._books.records, self._books.codes
-            rows = np.flatnonzero((records.executable == executable) & self._is_comparable)
-            self._known[executable] = None
-            if len(rows) >= _ENOUGH_RUNS:
-                groups = {c: rows[p] for c, p in grouped(records.input_shapes[rows]).items()}
-                by_size = sorted(groups, key=lambda code: sum(map(math.prod, codes[code])))
-                middle = np.searchsorted(
-                    np.cumsum([len(groups[c]) for c in by_size]), len(rows) / 2
-                )
-                by_shapes = {
-                    code: self._median(own)
-                    for code, own in groups.items()
-                    if len(own) >= _ENOUGH_RUNS
-                }
-                ns = by_shapes.get(by_size[middle]) or self._median(rows)
-                self._known[executable] = _Usual(codes[by_size[middle]], ns, by_shapes)
-        return self._known[executable]
+    def _find_rows(self, executable: int) -> Column:
+        return np.flatnonzero((self._books.records.executable == executable) & self._is_comparable)
+
+    def _find_alike(self, executable: int) -> dict[int, int]:
+        """The median time at each set of shapes that has run often."""
+        rows = self._rows(executable)
+        groups = grouped(self._books.records.input_shapes[rows]).items()
+        return {code: self._median(rows[own]) for code, own in groups if len(own) >= _ENOUGH_RUNS}
+
+    def _find_usual(self, executable: int, route: int | None) -> _Usual | None:
+        """Each request counts with its largest run, as many run one model on small and large."""
+        books, rows = self._books, self._rows(executable)
+        if route is not None:
+            rows = rows[books.option(ROUTE)[books.owner[rows]] == route]
+        codes, inverse = np.unique(books.records.input_shapes[rows], return_inverse=True)
+        sizes = np.array([sum(map(math.prod, books.codes[code])) for code in codes], float)[inverse]
+        order = np.lexsort((-sizes, books.owner[rows]))
+        largest = order[firsts(books.owner[rows][order])]
+        if len(largest) < _ENOUGH_RUNS:
+            return None
+        rows = rows[largest[np.argsort(sizes[largest], kind="stable")]]
+        shapes = int(books.records.input_shapes[rows[(len(rows) - 1) // 2]])
+        return _Usual(
+            books.codes[shapes], self._alike(executable).get(shapes) or self._median(rows)
+        )
+
+    @functools.cached_property
+    def _tokens(self) -> dict[int, int]:
+        """For each record of a `generate`, the length of what it made."""
+        store = self._books.store
+        counts = (
+            (row, store.detail(row).counters.get(GENERATED_COUNTER))
+            for row in store.detailed_rows()
+        )
+        return {row: count for row, count in counts if type(count) is int and count > 0}
 
     def _length(self, rows: Column | int) -> Column:
         length: Column = self._books.run_end[rows] - self._books.run_start[rows]

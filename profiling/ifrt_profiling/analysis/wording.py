@@ -73,10 +73,11 @@ class Wording:
                 f"{duration_text(found[0].ns)} has no known cause. A ledger looks at a request "
                 "only once it is slower than is usual for its route."
             )
-            if (usual := usual_cause(self._books, self._causes, request)) is not None:
+            is_late = request in self._books.looks  # then what is usual is not what was wrong
+            if not is_late and (usual := usual_cause(self._books, self._causes, request)):
                 place = f" at {usual.location}" if usual.location else ""
                 yield f"In others that it did look at, the main cause was {usual.cause}{place}."
-        if seen:
+        if seen and seen[0] is found[0]:
             yield f"What to try: {_HOST[seen[0].cause][1]}"
 
     def run_time(self, found: Sequence[RunCause]) -> Iterator[str]:
@@ -88,6 +89,9 @@ class Wording:
                     f"The process was starved of CPU: it got {each.cores:g} cores, and waiting for "
                     f"more added about {duration_text(each.ns)}. {_HOST['waiting for a core'][1]}"
                 )
+            elif each.cause == "longer output" and each.shape and each.usual_shape:
+                made = f"{counted(each.shape[0], 'token')}, not {each.usual_shape[0]:,}"
+                yield f"Its output was longer than usual: {name} made {made}, and {times}."
             elif each.shape is not None:
                 shapes = f"{list(each.shape)}, not {list(each.usual_shape or ())}"
                 yield f"Its inputs were larger than usual: {name} got {shapes}, and {times}."

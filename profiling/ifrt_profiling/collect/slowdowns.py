@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Iterable
 
+from ifrt_profiling.text import GENERATED_COUNTER
 from ifrt_py import ExecutionRecord
 from ifrt_py.extend import Shapes
 
@@ -62,7 +63,8 @@ class Slowdowns:
             if record.first_run or record.error or record.execution_id is None:
                 continue
             history = self._history(name := record.executable, record.input_shapes)
-            has_turned = history.has_turned(record.run_ns + record.shared_ns)
+            steps = max(int(record.counters.get(GENERATED_COUNTER, 1)), 1)
+            has_turned = history.has_turned((record.run_ns + record.shared_ns) // steps)
             if has_turned and (history.is_slow or self._may_begin_incident(name)):
                 history.is_slow, history.streak = not history.is_slow, 0
                 self.wanted[name] = SAMPLES

@@ -24,9 +24,15 @@ _INSTRUMENTERS = {
     "torch": _Instrumenter("compile", f"{_OURS}.pytorch.calls:patch"),
     "torch._dynamo": _Instrumenter("reset", f"{_OURS}.pytorch.compiles:patch"),
     "transformers.generation.utils": _Instrumenter(
-        "GenerationMixin", f"{_OURS}.pytorch.calls:patch_generate"
+        "GenerationMixin", f"{_OURS}.pytorch.generation:patch"
     ),
-    "concurrent.futures.thread": _Instrumenter("ThreadPoolExecutor", f"{_OURS}.pools:patch"),
+    "concurrent.futures.thread": _Instrumenter(
+        "ThreadPoolExecutor", f"{_OURS}.pools:patch_threads"
+    ),
+    "concurrent.futures.process": _Instrumenter(
+        "ProcessPoolExecutor", f"{_OURS}.pools:patch_processes"
+    ),
+    "multiprocessing.pool": _Instrumenter("ThreadPool", f"{_OURS}.pools:patch_multiprocessing"),
     "starlette.applications": _Instrumenter("Starlette", f"{_OURS}.web:patch_starlette"),
     "fastapi.routing": _Instrumenter("APIRouter", f"{_OURS}.web:patch_fastapi"),
     "flask.app": _Instrumenter("Flask", f"{_OURS}.web:patch_flask"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from ifrt_profiling import asgi, wsgi
 from ifrt_profiling.collect import http
+from ifrt_profiling.instrumenters.leftover_tasks import LeftoverTasks
 from ifrt_profiling.text import ROUTE
 from ifrt_py import InvalidArgumentError
 from ifrt_py.extend import AMBIENT, REQUEST, Patches
@@ -26,6 +27,7 @@ class _Tenant:
 
 
 TENANT = _Tenant()
+_LEFTOVER_TASKS = LeftoverTasks()
 
 
 def checked_header(name: object) -> str:
@@ -61,7 +63,7 @@ def patch_flask(patches: Patches) -> None:
         def noting(app: Any, /, *args: Any, **kwargs: Any) -> Any:
             request = sys.modules["flask"].request
             if request.url_rule is not None:
-                _note_route(request.environ, request.url_rule.rule)
+                _note_route(request.environ, request.script_root + request.url_rule.rule)
             return preprocess(app, *args, **kwargs)
 
         return noting
@@ -99,8 +101,16 @@ def patch_django_asgi(patches: Patches) -> None:
 
 def _with_asgi_middleware(call: Any) -> Callable[..., Any]:
     async def calling(app: Any, scope: Any, receive: Any, send: Any) -> None:
-        middleware = asgi.RequestMiddleware(functools.partial(call, app), tenant=TENANT)
-        await middleware(scope, receive, send)
+        is_outermost = http.ENTERED not in scope
+
+        async def inner(*args: Any) -> None:
+            try:
+                await call(app, *args)
+            finally:
+                if is_outermost and (request := scope.get(http.ENTERED)) is not None:
+                    _LEFTOVER_TASKS.release(request)
+
+        await asgi.RequestMiddleware(inner, tenant=TENANT)(scope, receive, send)
 
     return calling
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ifrt_profiling.collect.host import stacks
+from ifrt_profiling.collect.host.awaiting import Awaiting, waits_for_thread
 from ifrt_profiling.collect.host.moment import Counters, Moment, Schedule, Thread
 from ifrt_profiling.store.schema import HostCauseName, Look
 from ifrt_py import Request
@@ -14,7 +15,7 @@ from ifrt_py import Request
 _Times = dict[HostCauseName, int]
 
 _BUSY = 0.2  # of the time, for a thread to count as working
-_LONGEST_GUESS_NS = 25_000_000
+_LONGEST_GUESS_NS = 30_000_000
 
 
 class LateRequest:
@@ -46,13 +47,14 @@ class LateRequest:
         self._suspected: list[Look] = []
 
     def look(self, moment: Moment) -> None:
-        if threads := moment.threads_of(self.request):
+        awaiting = self._task and moment.awaiting(self.request, self._task)
+        if threads := self._threads_that_matter(moment, awaiting):
             self._thread = thread = max(threads, key=lambda each: self._relevance(each, moment))
             place = self._place_of(thread.ident, moment)
             look = self._of_thread(thread, place, moment)
             self._suspected = []
-        elif self._task is not None:
-            self._thread, look = None, self._of_task(moment)
+        elif awaiting is not None:
+            self._thread, look = None, self._of_task(awaiting, moment)
         else:  # as between the pieces of a streamed reply
             self._thread, look = None, self._blank({}, stacks.Place(), moment)
         self._add(
@@ -65,7 +67,7 @@ class LateRequest:
         if end <= self.seen_ns and not self._is_first:
             return
         is_short = last is not None and end - self.seen_ns <= max(
-            _LONGEST_GUESS_NS, self._age() // 8
+            _LONGEST_GUESS_NS, self._age() // 5
         )
         place = stacks.Place(last.location, last.inside) if last and is_short else stacks.Place()
         thread = self._thread or (None if self._task else moment.threads.get(self._ident))
@@ -79,6 +81,16 @@ class LateRequest:
         self._add(look, moment, end)
 
     # A thread
+
+    def _threads_that_matter(self, moment: Moment, awaiting: Awaiting | None) -> list[Thread]:
+        """Another thread than the first may do work on the side, which holds nobody up."""
+        threads = moment.threads_of(self.request)
+        first = [each for each in threads if each.ident == self._ident]
+        if first:
+            is_waiting = waits_for_thread(moment.stack(self._ident))
+        else:
+            is_waiting = awaiting is None or awaiting.may_be_for_thread
+        return threads if is_waiting else first
 
     def _relevance(self, thread: Thread, moment: Moment) -> tuple[bool, bool, int]:
         """Of several threads, one that computes, or else one that the first is waiting for."""
@@ -120,17 +132,17 @@ class LateRequest:
 
     # A task
 
-    def _of_task(self, moment: Moment) -> Look:
+    def _of_task(self, awaiting: Awaiting, moment: Moment) -> Look:
         """While another task has the loop, only what follows tells if this one was kept waiting.
 
         It was not if the loop then goes idle, and the task still awaits the same thing.
         """
-        task, place = moment.awaiting(self.request, self._task)
+        task, place = awaiting.task, awaiting.place
         awaited, self._awaited = self._awaited, getattr(task, "_fut_waiter", None)
         if awaited is not self._awaited:
             self._suspected = []
         loop = moment.threads.get(self._ident)
-        if loop is not None and not stacks.is_idle_loop(moment.stack(self._ident)):
+        if loop is not None and moment.is_loop_busy(loop, task.get_loop()):
             return self._blank({"blocked event loop": 1}, place, moment, loop)
         if self._awaited is not None and not self._awaited.done():
             for look in self._suspected:

@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-import contextvars
 import functools
-import gc
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ifrt_profiling.collect import tasks
 from ifrt_profiling.collect.host import stacks
+from ifrt_profiling.collect.host.awaiting import Awaiting, follow
 from ifrt_py import Request
 from ifrt_py.extend import REQUEST
 
@@ -94,19 +94,19 @@ class Moment:
         """When the garbage collector's longer pauses since then began and ended."""
         return self._native.collections(since_ns)  # type: ignore[no-any-return]
 
-    def awaiting(self, request: Request, first: Any) -> tuple[Any, stacks.Place]:
-        """The task of a request that awaits at a line of the user's, and that line.
+    def awaiting(self, request: Request, first: Any) -> Awaiting:
+        """What a request is waiting for, if `first` is the task that entered it."""
+        return follow(
+            first,
+            lambda task: self._native.stack_of_coroutine(task.get_coro()),
+            lambda: self._tasks_by_request(first.get_loop()).get(request, ()),
+        )
 
-        `first` entered the request. Middleware may have left the handler to another task.
-        """
-        candidates: list[tuple[Any, stacks.Place]] = [(first, self._place_of(first))]
-        others = self._tasks_by_request(first.get_loop()).get(request, ())
-        candidates += ((task, self._place_of(task)) for task in others[:16] if task is not first)
-        # The user's own middleware is outside the handler, so the first task is the last choice.
-        return next((each for each in reversed(candidates) if each[1].is_users), candidates[-1])
-
-    def _place_of(self, task: Any) -> stacks.Place:
-        return stacks.place_of(self._native.stack_of_coroutine(task.get_coro()), is_in_loop=True)
+    def is_loop_busy(self, thread: Thread, loop: Any) -> bool:
+        """An idle uvloop has no frame of its own, and looks like the line that started it."""
+        stack = self.stack(thread.ident)
+        has_work = thread.request is not None or asyncio.current_task(loop) is not None
+        return not stacks.is_idle_loop(stack) and (has_work or stacks.runs_callback(stack))
 
     @functools.cached_property
     def _by_request(self) -> dict[Request | None, list[Thread]]:
@@ -120,11 +120,5 @@ class Moment:
             found = self._tasks.setdefault(loop, {})
             with contextlib.suppress(RuntimeError):  # the loop's thread kept changing them
                 for task in asyncio.all_tasks(loop):
-                    found.setdefault(_request_of(task), []).append(task)
+                    found.setdefault(tasks.request_of(task), []).append(task)
         return self._tasks[loop]
-
-
-def _request_of(task: Any) -> Request | None:
-    """Before Python 3.12, a task tells only the garbage collector of its context."""
-    contexts = [task.get_context()] if hasattr(task, "get_context") else gc.get_referents(task)
-    return next((each.get(REQUEST) for each in contexts if type(each) is contextvars.Context), None)

@@ -18,8 +18,10 @@ MAX_LOOKS = 32
 """Of one request, that it holds before it hands them on."""
 
 PERIOD_NS, LONGEST_PERIOD_NS = 10_000_000, 250_000_000
+CALM_PERIOD_NS = 25_000_000
+"""Between two rounds while requests come and go, and none is late."""
 LONGEST_WATCH_NS = 3600 * 10**9  # as a request whose task was forgotten never ends
-_LOOKS_PER_AGE = 20  # so a request that is open for long is looked at ever more rarely
+_LOOKS_PER_AGE = 10  # so a request that is open for long is looked at ever more rarely
 _LEARNED_PER_ROUND = 32
 _HELD_NS = 5 * 10**9
 
@@ -69,6 +71,10 @@ class OpenRequests:
         self._counters = moment.counters
         return min([next_late_ns, *self._late.values()])
 
+    @property
+    def has_late(self) -> bool:
+        return bool(self._late)
+
     def publish_all(self) -> None:
         for late in self._late:
             self._publish(late)
@@ -85,7 +91,7 @@ class OpenRequests:
         for entry in others[-MAX_OPEN:]:
             request = entry[0]
             if (late_ns := self._usual.late_at(request)) < (request.ended_ns or now):
-                start = max(late_ns - PERIOD_NS, self._counters.ns, request.received_ns)
+                start = max(late_ns - CALM_PERIOD_NS, self._counters.ns, request.received_ns)
                 if len(self._late) < MAX_OPEN:
                     self._late[LateRequest(*entry, self._counters, start)] = now
             elif request.ended_ns:

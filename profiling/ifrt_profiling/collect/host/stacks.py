@@ -47,8 +47,17 @@ def place_of(stack: Stack, *, is_in_loop: bool) -> Place:
 
 
 def is_idle_loop(stack: Stack) -> bool:
-    """Whether it is that of an event loop which has nothing to run."""
+    """Whether it is clear that it is that of an event loop which has nothing to run."""
     return not stack or stack[0][0].endswith(_IDLE_FILES)
+
+
+def runs_callback(stack: Stack) -> bool:
+    """Whether it is that of asyncio's own loop, inside a callback or a step of a task."""
+    return any(file.endswith(_LOOP_FILES[0]) for file, _, _ in stack)
+
+
+def is_users(file: str) -> bool:
+    return _kind_of(file) == _USER
 
 
 @functools.lru_cache(4096)

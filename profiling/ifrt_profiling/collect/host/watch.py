@@ -1,6 +1,8 @@
 """Joins each ledger to the one watcher, which runs for as long as the process has a ledger."""
 
+import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +53,8 @@ class _Watchers:
 
     def join(self, member: HostWatch) -> Watcher | None:
         with self._lock:
-            if (extension := native.extension("ifrt_profiling")) is not None:
+            extension = native.extension("ifrt_profiling")
+            if extension is not None and not _has_green_threads():
                 self._running = self._running or Watcher(extension)
                 self._running.takers += (member.offer,)
             return self._running
@@ -68,6 +71,14 @@ class _Watchers:
         watcher, self._running, self._lock = self._running, None, threading.RLock()
         if watcher is not None:
             watcher.stop()
+
+
+def _has_green_threads() -> bool:
+    """The watcher would be a greenlet too, which runs only when the request lets it."""
+    monkey = sys.modules.get("gevent.monkey")
+    if has_them := monkey is not None and monkey.is_module_patched("threading"):
+        logging.getLogger("ifrt_profiling").warning("under gevent, host time will have no causes")
+    return bool(has_them)
 
 
 @once

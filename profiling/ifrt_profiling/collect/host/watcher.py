@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ifrt_profiling.collect.host.open_requests import PERIOD_NS, OpenRequests
+from ifrt_profiling.collect.host.open_requests import CALM_PERIOD_NS, PERIOD_NS, OpenRequests
 from ifrt_profiling.store.schema import Looks
 from ifrt_py import Request, extend
 from ifrt_py.extend.helpers import OwnThread
@@ -76,10 +76,11 @@ class Watcher:
             now, spent_ns = time.monotonic_ns(), time.thread_time_ns() - used_ns
             used_ns += spent_ns
             earned_ns = max(earned_ns, now - _AVERAGED_NS) + spent_ns / MAX_LOAD
+            period_ns = PERIOD_NS if self._open.has_late else CALM_PERIOD_NS
             earned_ns = min(earned_ns, now + _LONGEST_PAUSE_NS)
-            self._planned_ns = soonest = max(now + PERIOD_NS, earned_ns)
-            if not has_traffic and due_ns > soonest:  # then the next request has to wake it
-                self._planned_ns, self._is_asleep = due_ns, True
+            self._planned_ns = soonest = max(now + period_ns, earned_ns)
+            if not has_traffic:  # then the next request has to wake it
+                self._planned_ns, self._is_asleep = max(due_ns, now + PERIOD_NS, earned_ns), True
                 if self._open.entered:  # one came before it could know that
                     self._planned_ns = soonest
             self._sleep()
