@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ from ifrt_py import ExecutionError, extend
 from ifrt_py.backend import Launch
 from ifrt_py.extend import CURRENT_CALL
 from ifrt_py.extend.helpers import once
-from ifrt_py.extend.library import CPU, MAX_NAMES, LibraryCode, Place
+from ifrt_py.extend.library import CPU, KNOWN_SHAPES, MAX_NAMES, LibraryCode, Place, shared_shapes
 
 _ON_GPU = ("CUDA", "Tensorrt", "NvTensorRT", "ROCM", "MIGraphX")
 # For each kind of run: where its inputs are among its arguments, and where its options are.
@@ -26,6 +27,7 @@ _RUNS = {
     "run_with_iobinding": ((0, "iobinding"), 1),
     "run_with_ortvaluevector": ((2, "feeds"), 0),
 }
+_shape = operator.attrgetter("shape")
 _NAME, _BOUND_SHAPES = "_ifrt_name", "_ifrt_shapes"  # what we note on a session and on a binding
 
 
@@ -43,6 +45,7 @@ class _Backend(extend.LibraryBackend):
         return _Backend
 
 
+_UNNAMED = (0, "", CPU)
 _TRACERS: list[Tracer] = []
 _LIBRARY = extend.Library(_Backend)
 _paths: dict[str, str] = {}  # by name, the first file that had it
@@ -130,7 +133,7 @@ def _recording_async(patches: extend.Patches, run_async: Any) -> Callable[..., A
 
 def _code_of(session: Any) -> LibraryCode | None:
     # `set_providers` may move it, and makes a new list of providers.
-    providers, name, place = vars(session).get(_NAME) or (0, "", CPU)
+    providers, name, place = getattr(session, _NAME, _UNNAMED)
     if providers is not getattr(session, "_providers", None):
         if not getattr(session, "_sess", None):  # which is for its own call to complain of
             return None
@@ -165,17 +168,16 @@ def _place_of(session: Any) -> Place:
 
 def _shapes_of(inputs: Any) -> extend.Shapes:
     """Whatever is wrong with them is for ONNX Runtime to say."""
-    try:
-        shapes = [value.shape for value in inputs.values()]
-        if len(shapes) <= extend.MAX_SHAPES and all(type(shape) is tuple for shape in shapes):
-            return tuple(shapes)
-    except AttributeError:
+    try:  # the usual case: NumPy arrays, in shapes that have come before
+        return KNOWN_SHAPES[tuple(map(_shape, inputs.values()))]
+    except Exception:
         pass
     with contextlib.suppress(Exception):
         if hasattr(inputs, "get_outputs"):
             return extend.recorded_shapes(vars(inputs).get(_BOUND_SHAPES, {}).values())
         values: Iterable[Any] = inputs.values() if isinstance(inputs, Mapping) else inputs
-        return extend.recorded_shapes(map(_shape_of, values if hasattr(values, "__len__") else ()))
+        shapes = map(_shape_of, values if hasattr(values, "__len__") else ())
+        return shared_shapes(tuple(map(tuple, shapes)))
     return ()
 
 

@@ -20,7 +20,7 @@ from ifrt_py.core.events import (
     counts_as_loss,
 )
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text, outcome_of
-from ifrt_py.core.record import MAX_SHAPES, Shapes, recorded_shapes
+from ifrt_py.core.record import Shapes, recorded_shapes
 from ifrt_py.extend.library import CURRENT_CALL, Library, LibraryBackend
 from ifrt_py.extend.patches import Patches
 from ifrt_py.runtime import lifetime
@@ -42,7 +42,6 @@ from ifrt_py.runtime.request import REQUEST, watch_blocks
 __all__ = [
     "AMBIENT",
     "CURRENT_CALL",
-    "MAX_SHAPES",
     "OUTCOMES",
     "PROMPT_TOKENS_COUNTER",
     "REQUEST",

@@ -14,7 +14,7 @@ from ifrt_py.core.device import Device
 from ifrt_py.core.errors import Error, UnimplementedError, code_of, error_from_code
 from ifrt_py.core.events import CompileKind
 from ifrt_py.core.outcomes import error_text
-from ifrt_py.core.record import Shapes
+from ifrt_py.core.record import Shapes, recorded_shapes
 from ifrt_py.runtime import lifetime
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.compiles import explaining_compiles, note_compile
@@ -23,13 +23,27 @@ from ifrt_py.runtime.execution.foreign import ForeignLauncher
 from ifrt_py.runtime.execution.state import Execution
 from ifrt_py.runtime.request import Request
 
-MAX_NAMES = 4096
+MAX_NAMES = MAX_KNOWN_SHAPES = 4096
 
 Place: TypeAlias = tuple[str, int]
 """A device's platform and number."""
 CPU: Place = ("cpu", 0)
 
 _Call: TypeAlias = tuple[Shapes, Callable[..., Any], tuple[Any, ...]]
+
+
+KNOWN_SHAPES: dict[tuple[Any, ...], Shapes] = {}
+"""What `shared_shapes` has given lately. Looking here first saves a call."""
+
+
+def shared_shapes(shapes: tuple[Any, ...]) -> Shapes:
+    """As `recorded_shapes`, with one object for equal shapes.
+
+    A ledger holds very many, and new tuples for each would keep the garbage collector busy.
+    """
+    if len(KNOWN_SHAPES) >= MAX_KNOWN_SHAPES:
+        KNOWN_SHAPES.clear()
+    return KNOWN_SHAPES.setdefault(shapes, recorded_shapes(shapes))
 
 
 class _CurrentCall(threading.local):

@@ -3,9 +3,12 @@
 import asyncio
 import time
 
+import torch
 from fastapi import FastAPI
 from transformers import pipeline
 
+# On a busy host several threads wait for each other, and a short input takes as long as a long one.
+torch.set_num_threads(1)
 classify = pipeline(model="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 app = FastAPI()
 

@@ -109,7 +109,8 @@ def execute(
 
 def name_of(module: Any) -> str:
     """Its class's, or that of the module which it is the compiled or the scripted form of."""
-    name = type(module).__name__
+    if not (name := type(module).__name__).endswith("Module"):
+        return name
     if name == "OptimizedModule":
         return type(module._orig_mod).__name__
     return str(module.original_name) if name.endswith(("ScriptModule", "TracedModule")) else name

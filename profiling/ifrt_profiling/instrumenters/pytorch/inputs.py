@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ifrt_py import extend
-from ifrt_py.extend.library import CPU, Place
+from ifrt_py.extend.library import CPU, KNOWN_SHAPES, Place, shared_shapes
 
 _MAX_DEPTH, _MAX_ITEMS = 3, 64  # of the containers in which it looks
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass would see that we read its shape
@@ -21,15 +21,14 @@ def describe(arguments: Iterable[Any]) -> tuple[Place, extend.Shapes]:
             return describe(arguments)
     shapes: list[tuple[int, ...]] = []
     place = _look_at(arguments, shapes, _MAX_DEPTH)
-    is_few = len(shapes) <= extend.MAX_SHAPES
-    return place or CPU, tuple(shapes) if is_few else extend.recorded_shapes(shapes)
+    return place or CPU, KNOWN_SHAPES.get(found := tuple(shapes)) or shared_shapes(found)
 
 
 def _look_at(values: Iterable[Any], shapes: list[tuple[int, ...]], depth: int) -> Place | None:
     place = None
     for value in values:
         if type(value) in _PLAIN:
-            shapes.append(() if value.is_nested else tuple(value.shape))
+            shapes.append(() if value.is_nested else value.shape)
             if place is None and not value.is_cpu:
                 device = value.device
                 place = "gpu" if device.type == "cuda" else device.type, device.index or 0
