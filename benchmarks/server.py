@@ -52,7 +52,7 @@ Ports = Mapping[str, int]
 
 def rows() -> Iterator[Row]:
     if (mlserver := shutil.which("mlserver")) is None:
-        yield Row("MLServer", "not on the PATH; install it and onnxruntime in an environment apart")
+        yield Row("MLServer", "not on the PATH; docs/performance.md says how to install it")
         return
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(TINY), tiny := Path(folder, "tiny.onnx"))

@@ -12,7 +12,8 @@ import ifrt_py as ifrt
 from gates import PATIENCE
 from ifrt_profiling import Ledger, Sampler, Trace
 from ifrt_profiling.collect import slowdowns
-from ifrt_profiling.store.store import Entry
+from ifrt_profiling.store import schema
+from ifrt_profiling.store.store import Entry, Store
 from ifrt_py import extend
 
 MS = 10**6
@@ -50,6 +51,32 @@ def test_usual_is_for_the_same_shapes():
     assert "model took 20.0 ms, where 2.00 ms is usual for the same shapes" in str(
         trace.explain(20)
     )
+
+
+@pytest.mark.parametrize(
+    ("ms", "length", "expected"),
+    [
+        (110, 16, [("waiting for the GIL", 80)]),
+        (200, 256, [("larger inputs", 90), ("waiting for the GIL", 80)]),
+        (30, 16, []),  # as on a device, which runs on while the host waits
+    ],
+)
+def test_a_run_that_waited_for_the_gil_names_who_held_it(ms, length, expected):
+    def record(number, ms, length):
+        times, shapes = (number * 10**9, 0, 0, ms * MS), ((1, length),)
+        options = {"profiling_key": number}
+        return schema.Record(
+            number, number, "f", options, *times, request_id=number, input_shapes=shapes
+        )
+
+    times = {"waiting for the GIL": min(80, ms) * MS}
+    look = schema.Look(9 * 10**9, ms * MS, times, "a.py:1", blocker_location="a.py:2", blocker_id=1)
+    events = [*(record(n, 30, 16) for n in range(1, 9)), record(9, ms, length)]
+    (store := Store()).add([*events, schema.Looks(9, (look,))])
+    why = Trace(store.finish()).explain(9)
+    assert [(each.cause, round(each.ns / MS)) for each in why.run_causes] == expected
+    said = "It waited 80.0 ms for the GIL at a.py:1. Request 1 held the GIL at a.py:2."
+    assert (said in str(why)) == bool(expected)
 
 
 def test_inputs_are_not_larger_if_every_request_has_a_small_run_and_a_large():

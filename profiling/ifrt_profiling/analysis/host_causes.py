@@ -71,9 +71,9 @@ def overlaps(look: Look, stretches: Sequence[_Stretch]) -> Iterator[tuple[int, f
         yield start, (min(stretches[index][1], end) - start) / look.duration_ns
 
 
-def host_causes(books: Books, causes: Causes, request: int) -> list[HostCause]:
-    """The longest first. They add up to the part `"host"`."""
-    stretches = causes.stretches(request, "host")
+def host_causes(books: Books, causes: Causes, request: int, part: str = "host") -> list[HostCause]:
+    """What the host did for the request during that part, the longest first. They add up to it."""
+    stretches = causes.stretches(request, part)
     groups = collections.defaultdict[object, list[_Piece]](list)
     unseen = sum(end - start for start, end in stretches)
     for look in (look for event in books.looks.get(request, ()) for look in event.looks):

@@ -1,4 +1,4 @@
-"""Why a request's executions ran for longer than usual: larger inputs, or too little CPU."""
+"""Why a request's executions ran for longer than usual: its inputs, the CPU or the GIL."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.causes import Causes
-from ifrt_profiling.analysis.host_causes import overlaps
+from ifrt_profiling.analysis.host_causes import HostCause, host_causes, overlaps
 from ifrt_profiling.store.columns import NONE, Column, firsts, grouped
 from ifrt_profiling.store.merged_steps import STEPS
 from ifrt_profiling.text import GENERATED_COUNTER, ROUTE
@@ -27,15 +27,16 @@ class RunCause:
     """One reason for which a request ran for longer than usual.
 
     Attributes:
-        cause: `"larger inputs"`, `"longer output"`, `"starved of CPU"`, or `"slower than usual"`
-            where the shapes were the same and nothing says why.
+        cause: `"larger inputs"`, `"longer output"`, `"starved of CPU"`, `"waiting for the GIL"`,
+            or `"slower than usual"` where the shapes were the same and nothing says why.
         ns: About how much time it added.
-        run_ns: How long the execution took, or all of them if they were starved.
+        run_ns: How long the execution took, or all of them for the CPU and the GIL.
         usual_ns: How long the executable's runs take at the usual shapes, or at the same shapes.
         shape: For larger inputs, that of the argument which had grown the most. For a longer
             output, its number of tokens.
         usual_shape: What that argument usually has.
         cores: For a starved process, how many it got on average.
+        wait: For the GIL, which request and line held it the longest.
     """
 
     cause: str
@@ -46,6 +47,7 @@ class RunCause:
     shape: tuple[int, ...] | None = None
     usual_shape: tuple[int, ...] | None = None
     cores: float | None = None
+    wait: HostCause | None = None
 
 
 class _Usual(NamedTuple):
@@ -75,14 +77,18 @@ class RunCauses:
         starved = self._starved(request)
         share = 0.0 if starved is None else starved.ns / starved.run_ns
         found = [each for row in rows.tolist() for each in self._of_run(row, share)]
+        if held := self._without_gil(request, sum(each.ns for each in found)):
+            share += held.ns / held.run_ns
+            found = [held, *(each for row in rows.tolist() for each in self._of_run(row, share))]
         found = [each for each in (*found, starved) if each is not None and each.ns >= least]
         return sorted(found, key=lambda each: -each.ns)
 
-    def _of_run(self, row: int, starved_share: float) -> Iterator[RunCause]:
+    def _of_run(self, row: int, lost_share: float) -> Iterator[RunCause]:
+        """`lost_share` of its time has another cause already."""
         books, records, codes = self._books, self._books.records, self._books.codes
         executable, shapes = int(records.executable[row]), int(records.input_shapes[row])
         name, ns = codes[executable], int(self._length(row))
-        own, alike = int(ns * (1 - starved_share)), self._alike(executable).get(shapes)
+        own, alike = int(ns * (1 - lost_share)), self._alike(executable).get(shapes)
         if (tokens := self._tokens.get(row)) and (longer := self._longer(row, own, tokens)):
             yield attrs.evolve(longer, run_ns=ns)
             return
@@ -120,6 +126,20 @@ class RunCauses:
         # A thread or two that wait a moment, beside a GPU that works, hold nothing up for long.
         lost = min(seen * waited / (cpu + waited), waited)
         return RunCause("starved of CPU", int(lost), run_ns, cores=round(cpu / seen, 2))
+
+    def _without_gil(self, request: int, excess_ns: int) -> RunCause | None:
+        """PyTorch needs the GIL after each op, and ONNX Runtime to return. A device needs none.
+
+        So a wait counts only as far as the runs took longer than usual.
+        """
+        if not excess_ns or request not in self._books.looks:
+            return None
+        during = host_causes(self._books, self._causes, request, "running")
+        if not (waits := [each for each in during if each.cause == "waiting for the GIL"]):
+            return None
+        ns, run_ns = min(sum(each.ns for each in waits), excess_ns), sum(each.ns for each in during)
+        wait = attrs.evolve(waits[0], after=None, before=None)
+        return RunCause(wait.cause, ns, run_ns, wait=wait)
 
     def _find_rows(self, executable: int) -> Column:
         return np.flatnonzero((self._books.records.executable == executable) & self._is_comparable)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.causes import Causes
 from ifrt_profiling.analysis.compile_waits import CompileWait
@@ -87,8 +89,10 @@ class Wording:
             if each.cores is not None:
                 yield (
                     f"The process was starved of CPU: it got {each.cores:g} cores, and waiting for "
-                    f"more added about {duration_text(each.ns)}. {_HOST['waiting for a core'][1]}"
+                    f"more added about {duration_text(each.ns)}."
                 )
+            elif each.wait is not None:
+                yield self._host_cause(attrs.evolve(each.wait, ns=each.ns))
             elif each.cause == "longer output" and each.shape and each.usual_shape:
                 made = f"{counted(each.shape[0], 'token')}, not {each.usual_shape[0]:,}"
                 yield f"Its output was longer than usual: {name} made {made}, and {times}."
@@ -97,6 +101,9 @@ class Wording:
                 yield f"Its inputs were larger than usual: {name} got {shapes}, and {times}."
             else:
                 yield f"{name} {times} for the same shapes."
+        if found and (found[0].wait or found[0].cores is not None):
+            cause = "waiting for the GIL" if found[0].wait else "waiting for a core"
+            yield f"What to try: {_HOST[cause][1]}"
 
     def compile_waits(self, waits: Sequence[CompileWait]) -> Iterator[str]:
         books = self._books
