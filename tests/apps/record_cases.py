@@ -146,6 +146,14 @@ def an_executor():
         print(list(pool.map(work, range(3), timeout=PATIENCE)))
 
 
+@case(records=3)
+def an_executor_inside_a_request():
+    import ifrt_py as ifrt
+
+    with concurrent.futures.ProcessPoolExecutor(1, FORK) as pool, ifrt.request("req-42"):
+        print(list(pool.map(work, range(3), timeout=PATIENCE)))
+
+
 @case(records=None)
 def each_way_to_call_jax_after_two_forks():
     x = np.ones(3, np.float32)

@@ -4,7 +4,26 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
+
+
+class _ThreadState(threading.local):
+    finding: str | None = None
+    is_announcing = False
+
+
+class _Loaded:
+    """A loader that gives a module which has run already."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = self._module
 
 
 class ImportWatcher:
@@ -17,7 +36,7 @@ class ImportWatcher:
     def __init__(self, marks: Mapping[str, str], on_import: Callable[[str], object]) -> None:
         self._waiting, self._on_import = dict(marks), on_import
         self._half_made: list[str] = []
-        self._finding = threading.local()
+        self._thread = _ThreadState()
         sys.meta_path.insert(0, self)
 
     def catch_up(self) -> None:
@@ -31,15 +50,18 @@ class ImportWatcher:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        is_new = name not in sys.modules
         self._look_again()
-        if name not in self._waiting or getattr(self._finding, "name", None) == name:
+        if is_new and name in sys.modules:  # `on_import` needed it, and Python would run it again
+            return ModuleSpec(name, _Loaded(sys.modules.pop(name)))  # type: ignore[arg-type]
+        if name not in self._waiting or self._thread.finding == name:
             return None
-        self._finding.name = name  # other hooks also ask all finders, this one among them
+        self._thread.finding = name  # other hooks also ask all finders, this one among them
         try:
             finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
             spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         finally:
-            self._finding.name = None
+            self._thread.finding = None
         if spec is not None and hasattr(spec.loader, "path"):  # a loader for this module alone
             load = spec.loader.exec_module
             spec.loader.exec_module = lambda module: self._load(load, name, module)
@@ -50,10 +72,16 @@ class ImportWatcher:
         self._announce(name)
 
     def _look_again(self) -> None:
-        for name in self._half_made:
+        """Not from inside `on_import`, whose own modules are then half made."""
+        for name in () if self._thread.is_announcing else self._half_made:
             if self._waiting.get(name) in getattr(sys.modules.get(name), "__dict__", ()):
                 self._announce(name)
 
     def _announce(self, name: str) -> None:
         if self._waiting.pop(name, None) is not None:
-            self._on_import(name)
+            was_announcing = self._thread.is_announcing
+            try:
+                self._thread.is_announcing = True
+                self._on_import(name)
+            finally:
+                self._thread.is_announcing = was_announcing
