@@ -175,9 +175,10 @@ class Service:
         return Planted("host", "waiting for the GIL", loop_in_python, blocker)
 
     def _thread_in_c(self, key: str, seconds: float) -> Planted:
-        has_begun = threading.Event()
-        with self._beside(key, lambda: (has_begun.wait(), backtrack(seconds))) as blocker:
-            self._serve(key, lambda: (has_begun.set(), time.sleep(0.002)))
+        """The request is woken just before the call begins, and then finds the GIL taken."""
+        asked, told = threading.Event(), threading.Event()
+        with self._beside(key, lambda: (asked.wait(), told.set(), backtrack(seconds))) as blocker:
+            self._serve(key, lambda: (asked.set(), told.wait()))
         return Planted("host", "waiting for the GIL", backtrack, blocker)
 
     @contextlib.contextmanager

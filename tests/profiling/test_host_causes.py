@@ -105,8 +105,11 @@ def test_it_finds_the_work_of_a_request_in_other_tasks_and_threads(ledger, run):
 
 
 @pytest.mark.parametrize("where", ["task", "child task", "pool"])
-def test_a_call_that_holds_the_gil_is_found_though_other_threads_get_it_first(ledger, where):
+def test_a_call_that_holds_the_gil_is_found_though_other_threads_get_it_first(
+    ledger, where, monkeypatch
+):
     """Its request may be over before the watcher has the GIL."""
+    monkeypatch.setattr(watcher, "MAX_LOAD", 1)  # under a sanitizer, it would pause to save CPU
     is_over, variables = threading.Event(), [contextvars.ContextVar("own") for _ in range(100)]
 
     def rival():
@@ -133,6 +136,19 @@ def test_a_call_that_holds_the_gil_is_found_though_other_threads_get_it_first(le
     assert {(each.cause, each.location) for each in found} == {
         ("computing", planted_line(incidents.backtrack))
     }
+
+
+@pytest.mark.parametrize("kind", ["a thread's call into C", "a blocked loop"])
+def test_a_culprit_is_named_though_it_is_on_time_for_its_own_route(ledger, kind, monkeypatch):
+    def late_at(self, request):
+        return request.received_ns + (10**12 if request.custom_options["route"] == "/other" else MS)
+
+    monkeypatch.setattr(usual.Usual, "late_at", late_at)
+    service = incidents.Service()
+    monkeypatch.setattr(service._chance, "choice", lambda _: incidents.backtrack)
+    planted = service.kinds()[kind]("slow", 0.25)
+    found = first_cause(ledger.explain("slow"))
+    assert (found.blocker_key, found.location) == ("beside slow", planted_line(planted.culprit))
 
 
 def test_work_on_the_side_that_nobody_waits_for_is_not_blamed(ledger):

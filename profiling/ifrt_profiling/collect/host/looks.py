@@ -124,11 +124,16 @@ class LateRequest:
         return self._blank(times, place, moment, self._rival(thread, moment) if gil else None)
 
     def _rival(self, thread: Thread, moment: Moment) -> Thread | None:
-        """The busiest other Python thread is taken to have held the GIL, unless it has ended."""
+        """The busiest other Python thread is taken to have held the GIL.
+
+        If none was busy, it was one that has ended since, and whose CPU time can no longer be read.
+        """
         others = [each for each in moment.threads.values() if each is not thread]
         busiest = max(others, key=lambda each: self._cpu_ns(each, moment), default=None)
-        is_busy = busiest and self._cpu_ns(busiest, moment) > _BUSY * self._period(moment)
-        return busiest if is_busy else None
+        if busiest and self._cpu_ns(busiest, moment) > _BUSY * self._period(moment):
+            return busiest
+        ended = [each for each in others if moment.has_ended(each)]
+        return ended[0] if len(ended) == 1 else None
 
     # A task
 

@@ -57,7 +57,7 @@ class Moment:
     def __init__(
         self, native: Any, watcher: int, planned_ns: int, *, has_late_requests: bool
     ) -> None:
-        self._native, self._threads = native, native.python_threads()
+        self._native, self._watcher, self._threads = native, watcher, native.python_threads()
         schedules = native.schedules(has_late_requests, watcher)
         self.counters = Counters(
             time.monotonic_ns(), time.process_time_ns(), schedules, has_late_requests
@@ -81,6 +81,10 @@ class Moment:
         for ident, native_id, address, stack in peek:
             self.threads[ident] = Thread(ident, native_id, by_address.get(address))
             self._stacks[ident] = stack
+
+    def has_ended(self, thread: Thread) -> bool:
+        """For a thread that a peek saw."""
+        return thread.native_id != self._watcher and thread.native_id not in self.counters.schedules
 
     def threads_of(self, request: Request) -> list[Thread]:
         return self._by_request.get(request, [])

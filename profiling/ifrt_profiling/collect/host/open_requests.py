@@ -49,15 +49,16 @@ class OpenRequests:
         `peek` is what cpp/peeker.cc has seen, if the round comes well after `planned_ns`.
         """
         now = time.monotonic_ns()
-        planned, next_late_ns = int(min(planned_ns, now)), self._find_late(now)
+        entries = self._on_time + [self.entered.popleft() for _ in range(len(self.entered))]
+        planned, next_late_ns = int(min(planned_ns, now)), self._find_late(entries, now)
         ended = [late for late in self._late if late.request.ended_ns]
         due = [late for late, ns in self._late.items() if peek or ns <= now + PERIOD_NS // 2]
         moment = Moment(
             self._native, self.watcher_id, planned, has_late_requests=bool(ended or due)
         )
-        if peek and due:
-            on_time = (request for request, _, _ in self._on_time)
-            moment.use_peek(peek, [*on_time, *(late.request for late in self._late)])
+        if peek and due:  # whoever held the GIL may have ended, and as soon as is usual for it
+            recent = (request for request, _, _ in entries)
+            moment.use_peek(peek, [*recent, *(late.request for late in self._late)])
         # One that ended in the first half of the wait may have been gone by the peek.
         seen_ns = (planned + now) // 2 if peek else math.inf
         for late in due:
@@ -82,9 +83,8 @@ class OpenRequests:
     def forget_all(self) -> None:
         self._on_time, self._late = [], {}
 
-    def _find_late(self, now: int) -> float:
+    def _find_late(self, entries: Sequence[_Entry], now: int) -> float:
         """Moves those that are late to `_late`, and gives the time at which the next will be."""
-        entries = self._on_time + [self.entered.popleft() for _ in range(len(self.entered))]
         self._on_time, soonest = [], math.inf
         in_time = [e[0] for e in entries if 0 < e[0].ended_ns < e[0].received_ns + SOONEST_NS]
         others = [e for e in entries if not 0 < e[0].ended_ns < e[0].received_ns + SOONEST_NS]
