@@ -55,10 +55,12 @@ def logits(tokens):
     return np.where(np.arange(VOCABULARY) == POISON, -1000, scores)
 
 
-def greedy(prompt, count):
-    tokens = list(prompt)
+def greedy(prompt, count, frequency_penalty=0, presence_penalty=0):
+    tokens, counts = list(prompt), np.zeros(VOCABULARY)
     for _ in range(count):
-        tokens.append(int(np.argmax(logits(tokens))))
+        scores = logits(tokens) - counts * frequency_penalty - (counts > 0) * presence_penalty
+        tokens.append(int(np.argmax(scores)))
+        counts[tokens[-1]] += 1
     return tokens[len(prompt) :]
 
 

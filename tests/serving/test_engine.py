@@ -91,10 +91,20 @@ def test_a_stop_token_ends_the_stream_and_by_default_the_context_does(engine):
         assert (list(stream), stream.finish_reason) == (expected[: expected.index(stop)], "stop")
 
 
+@pytest.mark.parametrize("frequency, presence", [(0.5, 0), (0, 2), (-0.75, 0), (1.25, -2)])
+def test_penalties_count_what_the_request_has_generated(engine, frequency, presence):
+    prompt = [1, *toy.greedy([1], 3)]
+    stream = engine.generate(prompt, 28, frequency_penalty=frequency, presence_penalty=presence)
+    assert list(stream) == toy.greedy(prompt, 28, frequency, presence) != toy.greedy(prompt, 28)
+
+
 REQUESTS = st.tuples(
     st.lists(st.integers(0, toy.POISON - 1), min_size=1, max_size=17),
     st.integers(1, 14),
-    st.sampled_from([(0, 1), (3, 1), (3, 0.7)]),
+    st.tuples(
+        st.sampled_from([{}, {"temperature": 3}, {"temperature": 3, "top_p": 0.7, "top_k": 9}]),
+        st.sampled_from([{}, {"frequency_penalty": -2}, {"presence_penalty": 1.5}]),
+    ),
     st.sampled_from(["plain", "plain", "cancelled", "poisoned"]),
     st.integers(0, 5),
 )
@@ -104,7 +114,7 @@ REQUESTS = st.tuples(
 @given(st.lists(REQUESTS, min_size=2, max_size=9))
 def test_neighbours_never_matter(engine, requests):
     def start(seed, prompt, count, sampling):
-        return engine.generate(prompt, count, temperature=sampling[0], top_p=sampling[1], seed=seed)
+        return engine.generate(prompt, count, **sampling[0], **sampling[1], seed=seed)
 
     streams, got = [], collections.defaultdict(list)
     for seed, (prompt, count, sampling, fate, pause) in enumerate(requests):
@@ -125,7 +135,7 @@ def test_neighbours_never_matter(engine, requests):
             assert fate == "cancelled"
         alone = list(start(seed, prompt, count, sampling))
         assert got[seed] == (alone[: len(got[seed])] if fate == "cancelled" else alone)
-        assert sampling[0] or alone == toy.greedy(prompt, count)
+        assert sampling[0] or alone == toy.greedy(prompt, count, **sampling[1])
 
 
 def test_a_slot_that_was_full_of_nans_is_clean_for_the_next(make):
@@ -139,13 +149,19 @@ def test_a_slot_that_was_full_of_nans_is_clean_for_the_next(make):
         assert list(engine.generate([1], 15)) == toy.greedy([1], 15)
 
 
-@pytest.mark.parametrize("temperature, top_p", [(2, 1), (4, 0.5), (1, 0)])
-def test_samples_follow_the_distribution(engine, temperature, top_p):
-    odds = scipy.special.softmax(toy.logits([4]) / temperature)
+@pytest.mark.parametrize(
+    "temperature, top_p, top_k",
+    [(2, 1, None), (4, 0.5, None), (1, 0, None), (9, 1, 12), (9, 0.5, 20)],
+)
+def test_samples_follow_the_distribution(engine, temperature, top_p, top_k):
+    logits = toy.logits([4])
+    is_kept = logits >= np.sort(logits)[-(top_k or len(logits))]
+    odds = scipy.special.softmax(np.where(is_kept, logits / temperature, -np.inf))
     ordered = np.sort(odds)[::-1]
     odds *= odds >= ordered[min(np.searchsorted(np.cumsum(ordered), top_p), len(odds) - 1)]
     streams = [
-        engine.generate([4], 1, temperature=temperature, top_p=top_p, seed=n) for n in range(1000)
+        engine.generate([4], 1, temperature=temperature, top_p=top_p, top_k=top_k, seed=n)
+        for n in range(1000)
     ]
     counts = np.bincount([next(stream) for stream in streams], minlength=toy.VOCABULARY)
     expected = 1000 * odds / odds.sum()
@@ -182,6 +198,8 @@ def test_it_pays_for_the_rows_and_the_length_in_use_and_never_compiles(
         ({"prompt": [-1]}, "from 0 to 49"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
+        ({"top_k": 0}, "top_k"),
+        ({"presence_penalty": -3}, "presence_penalty should be a number from -2 to 2"),
         ({"seed": 1.5}, "seed"),
         ({"stop": "end"}, "stop token"),
         ({"options": {}}, "ExecuteOptions"),

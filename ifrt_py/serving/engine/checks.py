@@ -14,6 +14,7 @@ from ifrt_py.core.errors import Error
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, remembered
+from ifrt_py.serving.engine.generation import greedy
 from ifrt_py.serving.engine.programs import Programs, Shape
 from ifrt_py.serving.engine.sizes import round_up
 from ifrt_py.serving.isolation import comparing, probes
@@ -108,7 +109,6 @@ def _reads_alike(programs: Programs) -> bool:
     sizes = programs.sizes
     count = sizes.chunk[-1] - 1  # so that the last chunk has padding
     prompt = np.random.default_rng(0).integers(programs.vocabulary, size=count, dtype=np.int32)
-    greedy = np.zeros((1, 2), np.uint32), np.zeros((1, 2), np.float32)
 
     def read(size: int) -> list[Any]:
         state = programs.initial(of_prompt=True)
@@ -116,7 +116,7 @@ def _reads_alike(programs: Programs) -> bool:
             real, end = prompt[start : start + size], min(start + size, sizes.context[-1])
             prefill = programs.executables[Shape("prefill", round_up(sizes.context, end), size)]
             tokens = np.pad(real, (0, size - len(real)), "edge")
-            token, *state = prefill.execute([tokens, start, len(real), *greedy, *state]).wait()
+            token, *state = prefill.execute([tokens, start, len(real), *greedy(1), *state]).wait()
         in_use = (
             tuple(slice(count if name == "context" else None) for name in leaf.shape)
             for leaf in programs.state.leaves

@@ -21,10 +21,12 @@ from ifrt_py.serving.admission.admission import Admission
 from ifrt_py.serving.admission.fair_share import FairShare, checked_fair
 from ifrt_py.serving.admission.lifetime import ClosedByWith, Lifetime
 from ifrt_py.serving.compiling import Progress, checked_progress
-from ifrt_py.serving.engine.generation import Generation, GenerationParams
+from ifrt_py.serving.engine.generation import Generation, GenerationParams, SamplingSettings
 from ifrt_py.serving.engine.scheduler import SlotScheduler
 from ifrt_py.serving.engine.sizes import Sizes
 from ifrt_py.serving.engine.stream import Stream
+
+_LARGEST = 3e38  # about that of float32
 
 
 class Engine(ClosedByWith):
@@ -106,6 +108,9 @@ class Engine(ClosedByWith):
         stop: Iterable[int] = (),
         temperature: float = 0.0,
         top_p: float = 1.0,
+        top_k: int | None = None,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
         seed: int | None = None,
         options: ExecuteOptions | None = None,
         timeout: float | None = None,
@@ -121,6 +126,10 @@ class Engine(ClosedByWith):
             stop: Tokens that end the stream, and are not a part of it.
             temperature: At 0, each token is the likeliest.
             top_p: Samples among the likeliest tokens that together have this probability.
+            top_k: Samples among this many likeliest tokens, of which `top_p` then keeps some.
+            frequency_penalty: From -2 to 2. It is taken from a token's logit for each time that
+                this request has generated that token. The prompt does not count.
+            presence_penalty: The same, but taken only once.
             seed: The same seed gives the same samples. By default, a new one.
             options: Only its custom options and `launch_id` apply, with the ambient options.
             timeout: Seconds from now after which the stream ends in `DeadlineExceededError`.
@@ -133,8 +142,13 @@ class Engine(ClosedByWith):
                 tokens,
                 self._room(len(tokens), max_tokens),
                 _stop_tokens(stop),
-                _number("temperature", temperature, 3e38),
-                _number("top_p", top_p, 1),
+                SamplingSettings(
+                    _number("temperature", temperature, 0, _LARGEST),
+                    _number("top_p", top_p, 0, 1),
+                    0 if top_k is None else min(checks.integer("top_k", top_k, 1), 2**24),
+                    _number("frequency_penalty", frequency_penalty, -2, 2),
+                    _number("presence_penalty", presence_penalty, -2, 2),
+                ),
                 secrets.randbits(64) if seed is None else checks.integer("seed", seed) % 2**64,
             )
             generation = Generation(self._sample, params, _for_sharing(options), timeout, priority)
@@ -205,14 +219,14 @@ def _stop_tokens(stop: Iterable[int]) -> frozenset[int]:
     return frozenset(checks.integer("each stop token", token, 0) for token in stop)
 
 
-def _number(name: str, value: Any, most: float) -> float:
+def _number(name: str, value: Any, least: float, most: float) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Real)
-        or not 0 <= float(value) <= most
+        or not least <= float(value) <= most
     ):
-        limit = "" if most > 1 else f" to {most}"
-        raise InvalidArgumentError(f"{name} should be a number from 0{limit}, got {value!r}")
+        limit = "" if most == _LARGEST else f" to {most}"
+        raise InvalidArgumentError(f"{name} should be a number from {least}{limit}, got {value!r}")
     return float(value)
 
 

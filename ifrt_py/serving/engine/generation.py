@@ -1,6 +1,7 @@
 """One request for tokens."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -13,6 +14,21 @@ from ifrt_py.serving.admission.queued_request import QueuedRequest, Result, Stag
 from ifrt_py.system.latch import Latch
 
 
+class SamplingSettings(NamedTuple):
+    """They reach the device as one row of float32. All zeros choose the likeliest token."""
+
+    temperature: float = 0
+    top_p: float = 0
+    top_k: int = 0
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+
+
+def greedy(rows: int) -> tuple[npt.NDArray[np.uint32], npt.NDArray[np.float32]]:
+    """The seeds and the settings of rows that take the likeliest token."""
+    return np.zeros((rows, 2), np.uint32), np.zeros((rows, len(SamplingSettings())), np.float32)
+
+
 @attrs.frozen(eq=False)
 class GenerationParams:
     """The arguments of `Engine.generate` that decide the tokens, checked."""
@@ -20,8 +36,7 @@ class GenerationParams:
     prompt: npt.NDArray[np.int32]
     max_tokens: int
     stop: Collection[int]
-    temperature: float
-    top_p: float
+    sampling: SamplingSettings
     seed: int
 
 

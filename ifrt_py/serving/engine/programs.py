@@ -14,6 +14,7 @@ from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.compiling import Compile, Progress, compile_in_parallel
+from ifrt_py.serving.engine.generation import greedy
 from ifrt_py.serving.engine.sampling import next_tokens
 from ifrt_py.serving.engine.sizes import Sizes
 from ifrt_py.serving.engine.state import StateShape
@@ -38,7 +39,8 @@ class Programs:
     state of all slots. A move fills the gap that a request leaves there. A slot that is left empty
     is wiped before a step has it as a row of padding.
 
-    That state comes with each slot's latest token, so a step needs nothing from the one before.
+    That state comes with each slot's latest token, so a step needs nothing from the one before,
+    and with the tokens that the slot has generated, for the penalties.
     Each program takes its state last, donated, and gives it back last.
 
     Attributes:
@@ -78,7 +80,12 @@ class Programs:
         slots = self.sizes.slots[-1]
         if of_prompt:
             return self.state.initial(1)
-        return [np.zeros(slots, np.int32), *self.state.initial(slots)]
+        return [*self._no_tokens(), *self.state.initial(slots)]
+
+    def _no_tokens(self) -> tuple[Any, Any]:
+        """Each slot's latest token; and by position those that it has generated, or else -1."""
+        slots, context = self.sizes.slots[-1], self.sizes.context[-1]
+        return np.zeros(slots, np.int32), np.full((slots, context), -1, np.int32)
 
     def _shapes(self) -> Iterator[Shape]:
         for length in self.sizes.context:
@@ -90,9 +97,9 @@ class Programs:
 
     def _trace(self, shape: Shape, weights: Any) -> Program:
         slots, ints = self.sizes.slots[-1], np.zeros(shape.size, np.int32)
-        one, every = self.state.example(1), (np.zeros(slots, np.int32), self.state.example(slots))
+        one, every = self.state.example(1), (*self._no_tokens(), self.state.example(slots))
         rows = shape.size if shape.kind == "step" else 1
-        sampling = np.zeros((rows, 2), np.uint32), np.zeros((rows, 2), np.float32)
+        sampling = greedy(rows)
         kinds: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
             "prefill": (self._prefilled, (weights, ints, _NUMBER, _NUMBER, *sampling, one)),
             "step": (self._stepped, (weights, ints, *sampling, every)),
@@ -125,27 +132,31 @@ class Programs:
         return next_tokens(logits[None], (start + count)[None], seeds, settings), state
 
     def _stepped(self, weights: Any, positions: Any, *rest: Any, length: int) -> Any:
-        seeds, settings, (latest, state) = rest
-        answer = self._step(weights, state, latest[: len(positions)], positions, length)
+        seeds, settings, (latest, made, state) = rest
+        rows = len(positions)
+        answer = self._step(weights, state, latest[:rows], positions, length)
         logits, state = self._checked("step", answer, state, positions.shape)
-        tokens = next_tokens(logits, positions + 1, seeds, settings)
+        made = made.at[jnp.arange(rows), positions].set(latest[:rows])
+        tokens = next_tokens(logits, positions + 1, seeds, settings, made[:rows, :length])
         fed_back = jnp.where(positions > 0, jnp.maximum(tokens, 0), 0)  # only padding is at 0
-        return tokens, (latest.at[: len(tokens)].set(fed_back), state)
+        return tokens, (latest.at[:rows].set(fed_back), made, state)
 
     def _inserted(self, slot: Any, token: Any, one: Any, every: Any) -> Any:
-        latest, state = every
+        latest, made, state = every
         parts = self.state.read(one, 0)
-        return latest.at[slot].set(token), self.state.written(state, slot, parts)
+        state = self.state.written(state, slot, parts)
+        return latest.at[slot].set(token), made.at[slot].set(-1), state
 
     def _moved(self, slot: Any, source: Any, every: Any) -> Any:
-        latest, state = every
+        latest, made, state = every
         # Or XLA would read and write in one loop, for which it copies the whole state.
         parts = jax.lax.optimization_barrier(self.state.read(state, source))
-        return latest.at[slot].set(latest[source]), self.state.written(state, slot, parts)
+        state = self.state.written(state, slot, parts)
+        return latest.at[slot].set(latest[source]), made.at[slot].set(made[source]), state
 
     def _wiped(self, slot: Any, every: Any) -> Any:
-        latest, state = every
-        return latest.at[slot].set(0), self.state.cleared(state, slot)
+        latest, made, state = every
+        return latest.at[slot].set(0), made.at[slot].set(-1), self.state.cleared(state, slot)
 
     def _checked(self, name: str, answer: Any, state: Any, rows: tuple[int, ...]) -> Any:
         def types(tree: Any) -> Any:

@@ -11,7 +11,7 @@ from ifrt_py.core.events import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
 from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.admission.queued_request import Stage, shared_failures
 from ifrt_py.serving.engine.device_state import DeviceState
-from ifrt_py.serving.engine.generation import Generation
+from ifrt_py.serving.engine.generation import Generation, greedy
 from ifrt_py.serving.engine.programs import Programs, Shape
 from ifrt_py.serving.engine.scheduler import SlotScheduler
 from ifrt_py.serving.engine.sizes import round_up
@@ -242,7 +242,7 @@ class _Failure(Exception):  # noqa: N818 - it never leaves this module
 
 
 def _sampling(generations: Sequence[Generation], rows: int) -> tuple[Any, Any]:
-    seeds, settings = np.zeros((rows, 2), np.uint32), np.zeros((rows, 2), np.float32)
+    seeds, settings = greedy(rows)
     for row, params in enumerate(generation.params for generation in generations):
-        seeds[row], settings[row] = divmod(params.seed, 2**32), (params.temperature, params.top_p)
+        seeds[row], settings[row] = divmod(params.seed, 2**32), params.sampling
     return seeds, settings
