@@ -37,10 +37,10 @@ demo: $(VENV)/installed-examples ## Embed sentences and show each request's ops 
 	$(BIN)/python -m examples.minilm $(ARGS)
 
 serve: $(VENV)/installed-server ## Serve embeddings on http://127.0.0.1:8000 (ARGS="--help")
-	$(BIN)/python -m examples.embeddings_server $(ARGS)
+	$(BIN)/ifrt serve --embeddings sentence-transformers/all-MiniLM-L6-v2 --http 8000 --timeout 10 --max-waiting 256 $(ARGS)
 
 chat: $(VENV)/installed-server ## Serve a chat model on http://127.0.0.1:8000 (ARGS="--help")
-	$(BIN)/python -m examples.chat_server $(ARGS)
+	$(BIN)/ifrt serve --chat HuggingFaceTB/SmolLM2-135M-Instruct --http 8000 --max-waiting 64 --tenant-header X-Tenant $(ARGS)
 
 test: $(VENV)/installed-dev ## Run the tests, less the long ones (ARGS go to pytest)
 	$(PYTEST) -m "not long" $(ARGS)
@@ -122,8 +122,9 @@ bench-torch: .venv-torch/installed ## Measure what instrument adds to PyTorch, a
 test-onnx-nodes: $(VENV)/installed-dev ## Run onnx's node tests, through us and on ONNX Runtime itself
 	PYTHONPATH=tests $(BIN)/python -m onnx_nodes $(ARGS)
 
-test-transformers: $(VENV)/installed-dev .venv-torch/installed ## Check the chat model's tokens against transformers
-	IFRT_TRANSFORMERS_PYTHON=.venv-torch/bin/python $(BIN)/python -m pytest tests/examples -k transformers $(ARGS)
+test-transformers: $(VENV)/installed-dev .venv-torch/installed ## Check served checkpoints against transformers and sentence-transformers
+	.venv-torch/bin/python -m pip install --quiet sentence-transformers
+	IFRT_TRANSFORMERS_PYTHON=.venv-torch/bin/python $(BIN)/python -m pytest tests/server/models/test_against_transformers.py $(ARGS)
 
 .venv-cuda/installed: pyproject.toml $(NATIVE)
 	$(NEWER_PYTHON) -m venv .venv-cuda

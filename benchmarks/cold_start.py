@@ -35,7 +35,7 @@ SCRIPTS = {
 
 
 def rows() -> Iterator[Row]:
-    folder = hub.model_folder(checkpoint.REPOSITORY, ["model.safetensors"])
+    folder = hub.model_folder(checkpoint.REPOSITORY, ["config.json", "model.safetensors"])
     onnx = hub.model_folder(onnx_peer.REPOSITORY, [onnx_peer.FILE]) / onnx_peer.FILE
     tokens = dict.fromkeys(["ids", "mask"], np.ones((1, 16), np.int32))
     program = ifrt.Program.from_jax(minilm.embed, checkpoint.load_weights(folder), tokens)

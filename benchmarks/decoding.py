@@ -10,16 +10,17 @@ import numpy as np
 
 import ifrt_py as ifrt
 from benchmarks.harness import Row, interleave, ratio_row, timed
-from examples.chat_server import checkpoint
-from examples.chat_server.model import Llama
+from benchmarks.llama_cpp_peer import REPOSITORY
 from ifrt_py import serving
+from ifrt_server.models import chat_checkpoint
+from ifrt_server.models.llama import Llama
 
 CAPACITY, STEPS, ROUNDS = 256, 2, 41
 OPTIONS = ifrt.ExecuteOptions(custom_options={ifrt.PROFILING_KEY: "conversation"})
 
 
 def rows() -> Iterator[Row]:
-    loaded = checkpoint.load()
+    loaded = chat_checkpoint.load(REPOSITORY)
     model, decode = loaded.model, functools.partial(decode_rows, loaded.model)
     with ifrt.get_client("cpu") as client:
         weights = client.put(loaded.weights)

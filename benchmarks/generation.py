@@ -16,9 +16,9 @@ import numpy as np
 import ifrt_profiling
 import ifrt_py as ifrt
 from benchmarks.harness import Row, interleave, ratio_row, timed
-from benchmarks.llama_cpp_peer import llama_server
-from examples.chat_server import checkpoint
+from benchmarks.llama_cpp_peer import REPOSITORY, llama_server
 from ifrt_py import serving
+from ifrt_server.models import chat_checkpoint
 
 SLOTS, CONTEXT, REQUESTS, ROUNDS = 8, 1024, 24, 3
 TEXT = "The night train to the coast was late, because snow had closed one of the lines. " * 60
@@ -28,7 +28,7 @@ Work: TypeAlias = Sequence[tuple[Sequence[int], int]]
 
 
 def rows() -> Iterator[Row]:
-    loaded, chance = checkpoint.load(), np.random.default_rng(0)
+    loaded, chance = chat_checkpoint.load(REPOSITORY), np.random.default_rng(0)
     text = loaded.tokenizer.encode([{"role": "user", "content": TEXT}])
 
     def mixed(prompts: tuple[int, int], replies: tuple[int, int]) -> Work:
@@ -77,7 +77,7 @@ def against_one(generate: Generate, work: Work, name: str) -> Row:
 
 
 def against_llama_cpp(
-    loaded: checkpoint.Checkpoint, generate: Generate, text: Sequence[int]
+    loaded: chat_checkpoint.Checkpoint, generate: Generate, text: Sequence[int]
 ) -> Iterator[Row]:
     """No two prompts begin alike, or the peer would skip what it has kept of an earlier one."""
     title = "float32 / llama.cpp at its defaults, BF16"
@@ -98,7 +98,7 @@ def against_llama_cpp(
             yield rates(f"{at_once} at once, prompts and replies of 64; {title}", ours, theirs, 1)
 
 
-def alone(loaded: checkpoint.Checkpoint, generate: Generate, prompt: Sequence[int]) -> Row:
+def alone(loaded: chat_checkpoint.Checkpoint, generate: Generate, prompt: Sequence[int]) -> Row:
     model, weights, length, count = loaded.model, jax.device_put(loaded.weights), 128, 32
 
     @functools.partial(jax.jit, donate_argnums=1)

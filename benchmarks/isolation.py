@@ -42,16 +42,18 @@ served = serving.Buckets(client, program, sizes=sizes, options=options, unchecke
     "JAX MiniLM in 15 buckets": (
         3,
         """from examples import minilm
-from examples.embeddings_server.embedder import compile_buckets
+from ifrt_server.openai.embedder import compile_buckets
 sizes, client = {"batch": (1, 2, 4, 8, 16), "length": (8, 16, 24)}, ifrt.get_client("cpu")
-served = compile_buckets(client, minilm.load()[0], sizes, options=options, unchecked=unchecked)
+parts = client, minilm.MODEL, minilm.load()[0]
+served = compile_buckets(*parts, sizes, options=options, unchecked=unchecked)
 args = [np.ones((1, 13), np.int32)] * 2"""
         + ASK,
     ),
     "SmolLM2-135M, 8 slots of 512": (
         3,
-        """from examples.chat_server import checkpoint
-loaded, sizes = checkpoint.load(), {"slots": 8, "context": 512}
+        """from ifrt_server.models import chat_checkpoint
+loaded = chat_checkpoint.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+sizes = {"slots": 8, "context": 512}
 parts = ifrt.get_client("cpu"), loaded.weights, loaded.model.prefill, loaded.model.step
 engine = serving.Engine(
     *parts, loaded.model.cache, sizes=sizes, options=options, unchecked=unchecked

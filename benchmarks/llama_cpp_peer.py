@@ -15,13 +15,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from examples.chat_server import checkpoint
 from examples.hub import model_folder
+from ifrt_server.models import chat_checkpoint
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextlib.contextmanager
 def llama_server(
-    command: str, loaded: checkpoint.Checkpoint, slots: int, context: int
+    command: str, loaded: chat_checkpoint.Checkpoint, slots: int, context: int
 ) -> Iterator[Callable[[Sequence[int], int], list[int]]]:
     """Gives a function from a prompt and a count to greedy tokens."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -55,10 +57,10 @@ def _answers(generate: Callable[[Sequence[int], int], list[int]]) -> bool:
     return False
 
 
-def _write(loaded: checkpoint.Checkpoint, file: Path) -> None:
+def _write(loaded: chat_checkpoint.Checkpoint, file: Path) -> None:
     import gguf
 
-    folder = model_folder(checkpoint.REPOSITORY, ["config.json", "tokenizer.json"])
+    folder = model_folder(REPOSITORY, ["config.json", "tokenizer.json"])
     config, text = (
         json.loads((folder / f"{n}.json").read_bytes()) for n in ("config", "tokenizer")
     )

@@ -21,8 +21,8 @@ import ifrt_py as ifrt
 from benchmarks.harness import Row, duration, interleave, ratio_row, timed
 from benchmarks.onnx_peer import onnx_embedder
 from examples import minilm
-from examples.embeddings_server.embedder import compile_buckets
 from ifrt_py import serving
+from ifrt_server.openai.embedder import compile_buckets
 
 CLIENTS = 32
 SIZES = {"batch": (1, 2, 4, 8, 16), "length": (8, 16, 24)}
@@ -39,11 +39,11 @@ def rows() -> Iterator[Row]:
     requests = [tokenizer([sentence]) for sentence in sentences]
     with ifrt.get_client("cpu") as client:
         weights = client.put(params)
-        buckets = compile_buckets(client, weights, SIZES)
+        buckets = compile_buckets(client, minilm.MODEL, weights, SIZES)
         short = tokenizer([" ".join(WORDS[:12])], 16)
         program = ifrt.Program.from_jax(minilm.embed, weights, short)
         bare = client.compile(program).bind(weights, pack=True)
-        gc.freeze()  # as the example server does
+        gc.freeze()  # as `ifrt serve` does
         with serving.Queue(buckets, batching=serving.Batching()) as queue:
             service = Service(queue, [buckets.flatten(tokens) for tokens in requests])
             yield from throughput(service, weights, requests)

@@ -30,10 +30,16 @@ backend_option = click.option(
 
 def backend_name(given: str | None, program: ifrt.Program) -> str:
     """The backend that `--backend` means. A named one is not started: it may need options first."""
+    is_chosen = given is not None or os.environ.get("IFRT_BACKEND", "").strip()
+    if program.payload.default_backend and not is_chosen:
+        return program.payload.default_backend
+    return jax_backend_name(given)
+
+
+def jax_backend_name(given: str | None) -> str:
+    """The same for a JAX function, which by default runs on the best device."""
     if given is not None:
         return registry.find(given).name
-    if program.payload.default_backend and not os.environ.get("IFRT_BACKEND", "").strip():
-        return program.payload.default_backend
     with ifrt.get_client() as client:
         return client.name
 

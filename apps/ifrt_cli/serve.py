@@ -1,7 +1,6 @@
 """`ifrt serve`."""
 
 import contextlib
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,15 +9,15 @@ from pathlib import Path
 import click
 
 import ifrt_py as ifrt
-from ifrt_cli import parameters, trust
+from ifrt_cli import parameters, serve_checkpoints, serve_files, trust
 from ifrt_cli.display import echo_notes
 from ifrt_profiling.instrumenters.web import checked_header
 from ifrt_py.system import files
 from ifrt_server.access import Access
+from ifrt_server.openai.settings import Checkpoints
 
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 @click.command("serve", context_settings={"show_default": True})
@@ -31,11 +30,16 @@ _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 @click.option(
     "--ledger", type=click.Path(dir_okay=False, path_type=Path), help="Append the books to this."
 )
+@click.option("--otlp-endpoint", metavar="URL", help="Send spans to this collector's /v1/traces.")
 @click.option("--tenant-header", metavar="NAME", help="The header that names a request's tenant.")
 @click.option(
-    "--timeout", default=60.0, type=click.FloatRange(0.001, 3600), help="A request's most seconds."
+    "--timeout",
+    type=click.FloatRange(0.001, 3600),
+    show_default="60, or 300 with --chat",
+    help="A request's most seconds.",
 )
 @click.option("--max-waiting", default=1024, type=click.IntRange(0), help="For each model.")
+@serve_checkpoints.options
 @parameters.backend_option
 @trust.option
 def command(
@@ -46,20 +50,23 @@ def command(
     token_file: Path | None,
     tls: tuple[Path, Path] | None,
     ledger: Path | None,
+    otlp_endpoint: str | None,
     tenant_header: str | None,
-    timeout: float,
+    timeout: float | None,
     max_waiting: int,
+    checkpoints: Checkpoints,
     backend: str | None,
     is_trusted: bool,
 ) -> None:
-    """Serve model files to Triton's and KServe's clients, until SIGTERM or Ctrl-C.
+    """Serve models to Triton's, KServe's and OpenAI's clients, until SIGTERM or Ctrl-C.
 
     FILE is ONNX, StableHLO, HLO, a jax.export, or a saved program or executable. Without NAME=, a
     model goes by the name of its file.
 
     \b
-    Example:
+    Examples:
       ifrt serve embed=model.onnx --http 8000 --grpc 8001 --ledger ledger.jsonl
+      ifrt serve --chat HuggingFaceTB/SmolLM2-135M-Instruct --http 8000
     """
     try:
         from ifrt_server import running, web
@@ -67,13 +74,16 @@ def command(
         from ifrt_server.inference.model import Model
         from ifrt_server.inference.repository import Repository
         from ifrt_server.server import Server, Settings
+
+        if checkpoints:  # this imports jax
+            from ifrt_server.openai import routes as openai
     except ImportError as missing:
         raise ifrt.UnavailableError(
             f'{missing}; the server needs an extra: pip install ".[server]" in a checkout'
         ) from missing
 
-    paths = _paths_by_name(models)
-    if not paths:
+    paths = serve_files.paths_by_name(models)
+    if not paths and not checkpoints:
         raise click.UsageError(
             "name a model to serve, as in: ifrt serve embed=model.onnx --http 8000."
         )
@@ -83,7 +93,8 @@ def command(
         None if token_file is None else "".join(files.read_text(token_file, limit=2**20)).strip()
     )
     header = None if tenant_header is None else checked_header(tenant_header)
-    settings = Settings(access := Access(host, token, tls), timeout, max_waiting, header, ledger)
+    access, timeout = Access(host, token, tls), timeout or (300 if checkpoints.chat else 60)
+    settings = Settings(access, timeout, max_waiting, header, ledger, otlp_endpoint)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while it starts, too, the books close
     with contextlib.ExitStack() as stack:
@@ -101,24 +112,11 @@ def command(
                 echo_notes([f"each request to {name} runs alone: {reason}"])
         repository, listeners = Repository(served), list[running.Listener]()
         if bound is not None:
-            app = web.application(server, list(http_routes.routes(server, repository)))
-            listeners.append(running.HttpListener(app, bound, settings))
+            routes = list(http_routes.routes(server, repository))
+            if checkpoints:
+                name = parameters.jax_backend_name(backend)
+                routes += openai.start(server, checkpoints, name, serve_checkpoints.show_progress)
+            listeners.append(running.HttpListener(web.application(server, routes), bound, settings))
         if grpc is not None:
             listeners.append(grpc_service.GrpcListener(server, repository, grpc))
         running.run(listeners, settings, click.echo)
-
-
-def _paths_by_name(models: Sequence[str]) -> dict[str, Path]:
-    paths: dict[str, Path] = {}
-    for given in models:
-        name, equals, file = given.partition("=")
-        if not equals or Path(given).is_file():
-            name, file = Path(given.removesuffix(".gz")).stem, given
-        if not _NAME.fullmatch(name) or name == "stats":  # which is a route of the protocol's
-            raise click.UsageError(
-                f"a model cannot be named {name!r}; write NAME={file} with letters and digits."
-            )
-        if name in paths:
-            raise click.UsageError(f"two models are named {name}; write OTHER={file}.")
-        paths[name] = Path(file)
-    return paths

@@ -12,6 +12,7 @@ import ifrt_py as ifrt
 from ifrt_profiling.collect.ledger_writer import LedgerWriter
 from ifrt_profiling.prometheus import PrometheusExporter
 from ifrt_py import serving
+from ifrt_server import spans
 from ifrt_server.access import Access
 
 MAX_CONNECTIONS = 2048
@@ -28,6 +29,7 @@ class Settings:
         timeout: The most seconds that any request gets.
         max_waiting: For each model, how many requests may wait.
         tenant_header: In lower case, the header that names a request's tenant, or None.
+        otlp_endpoint: The URL of the collector that gets the spans, or None.
     """
 
     access: Access = attrs.Factory(Access)
@@ -35,6 +37,7 @@ class Settings:
     max_waiting: int = 1024
     tenant_header: str | None = None
     ledger: Path | None = None
+    otlp_endpoint: str | None = None
 
 
 class Server(contextlib.ExitStack):
@@ -51,6 +54,8 @@ class Server(contextlib.ExitStack):
         self.registry = CollectorRegistry()
         self._clients: dict[str | None, ifrt.Client] = {}
         self._held_bytes = 0
+        if settings.otlp_endpoint is not None:
+            self.enter_context(spans.sent_to(settings.otlp_endpoint))
         if settings.ledger is not None:
             self.callback(LedgerWriter(None, settings.ledger).close)
         self.enter_context(PrometheusExporter(labels=["tenant"], registry=self.registry))

@@ -1,6 +1,7 @@
 """sentence-transformers/all-MiniLM-L6-v2 in plain JAX."""
 
-from examples.minilm.checkpoint import Tokenizer, load, random_weights
-from examples.minilm.model import embed
+from examples.minilm.checkpoint import MODEL, load, random_weights
 
-__all__ = ["Tokenizer", "embed", "load", "random_weights"]
+embed = MODEL.embed
+
+__all__ = ["MODEL", "embed", "load", "random_weights"]

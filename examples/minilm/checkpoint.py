@@ -1,6 +1,5 @@
 """Reads the model's weights and its tokenizer."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,82 +7,34 @@ import numpy as np
 import numpy.typing as npt
 
 import ifrt_py as ifrt
-from examples.hub import model_folder
+from ifrt_server.models import bert_weights, embeddings_checkpoint
+from ifrt_server.models.bert import NORMALIZE, Bert
+from ifrt_server.models.embeddings_tokenizer import EmbeddingsTokenizer
+from ifrt_server.models.hub import Files
+from ifrt_server.models.tensors import Tensors
 
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
-MAX_TOKENS = 256
+MODEL = Bert(12, 1e-12, "gelu", ("mean",), (NORMALIZE,), 384)
 
-_DENSE = {
-    "query": "attention.self.query",
-    "key": "attention.self.key",
-    "value": "attention.self.value",
-    "projection": "attention.output.dense",
-    "up": "intermediate.dense",
-    "down": "output.dense",
-}
-_NORMS = {"attention_norm": "attention.output.LayerNorm", "output_norm": "output.LayerNorm"}
+_DENSE = ("query", "key", "value", "projection", "up", "down")
+_NORMS = ("attention_norm", "output_norm")
 
 
-class Tokenizer:
-    """Turns sentences into the `tokens` argument of `embed`."""
-
-    def __init__(self, file: Path) -> None:
-        import tokenizers
-
-        plan = tokenizers.Tokenizer.from_file(str(file))
-        plan.padding = None
-        plan.truncation = tokenizers.Truncation(max_length=MAX_TOKENS)
-        self._tokenizer = plan.compile()
-
-    def __call__(
-        self, sentences: Sequence[str | list[int]], length: int | None = None
-    ) -> dict[str, npt.NDArray[np.int32]]:
-        """One row for each sentence or list of ids, padded to `length` or else to the longest."""
-        encode = self._tokenizer.encode
-        rows = [encode(s).ids if isinstance(s, str) else s[:MAX_TOKENS] for s in sentences]
-        longest = max(map(len, rows))
-        if length is not None and longest > length:
-            raise ifrt.InvalidArgumentError(f"a sentence has {longest} tokens, more than {length}")
-        ids, mask = np.zeros((2, len(rows), length or longest), np.int32)
-        for index, row in enumerate(rows):
-            ids[index, : len(row)], mask[index, : len(row)] = row, 1
-        return {"ids": ids, "mask": mask}
-
-
-def load(folder: str | Path | None = None) -> tuple[dict[str, Any], Tokenizer]:
+def load(folder: str | Path | None = None) -> tuple[dict[str, Any], EmbeddingsTokenizer]:
     """The weights, as NumPy arrays, and the tokenizer: from `folder`, or else from the hub."""
-    folder = model_folder(REPOSITORY, ["model.safetensors", "tokenizer.json"], folder)
-    try:
-        return load_weights(folder), Tokenizer(folder / "tokenizer.json")
-    except Exception as error:
-        raise ifrt.DataLossError(f"{folder} does not hold {REPOSITORY}: {error!r}") from error
+    loaded = embeddings_checkpoint.load(REPOSITORY if folder is None else Path(folder), "--model")
+    if loaded.model != MODEL:
+        raise ifrt.InvalidArgumentError(
+            f"{folder} holds another model than {REPOSITORY}; "
+            f"to serve it, run: ifrt serve --embeddings {folder} --http 8000"
+        )
+    return loaded.params, loaded.tokenizer
 
 
 def load_weights(folder: str | Path) -> dict[str, Any]:
-    """The `params` of `embed`, from `model.safetensors`."""
-    from safetensors.numpy import load_file
-
-    tensors = load_file(Path(folder) / "model.safetensors")
-
-    def pair(name: str) -> dict[str, Any]:
-        weight = np.ascontiguousarray(tensors[f"{name}.weight"].T)
-        return {"weight": weight, "bias": tensors[f"{name}.bias"]}
-
-    tables = ("word", "position", "token_type")
-    layers = {name.split(".")[2] for name in tensors if name.startswith("encoder.layer.")}
-    return {
-        "embeddings": {
-            **{name: tensors[f"embeddings.{name}_embeddings.weight"] for name in tables},
-            "norm": pair("embeddings.LayerNorm"),
-        },
-        "layers": [
-            {
-                ours: pair(f"encoder.layer.{index}.{name}")
-                for ours, name in (_DENSE | _NORMS).items()
-            }
-            for index in range(len(layers))
-        ],
-    }
+    """The `params` of `embed`, from `config.json` and `model.safetensors` alone."""
+    files = Files(Path(folder), "--model")
+    return bert_weights.read(Tensors(files), files.config("config.json"))
 
 
 def random_weights() -> dict[str, Any]:
@@ -101,6 +52,6 @@ def random_weights() -> dict[str, Any]:
     return {
         "embeddings": {**tables, "norm": pair(384)},
         "layers": [
-            {name: pair(*shapes.get(name, (384,))) for name in _DENSE | _NORMS} for _ in range(6)
+            {name: pair(*shapes.get(name, (384,))) for name in _DENSE + _NORMS} for _ in range(6)
         ],
     }

@@ -16,9 +16,9 @@ import pytest
 import ifrt_py as ifrt
 import unrolled_decoder
 from examples import minilm
-from examples.chat_server.model import Llama
 from ifrt_py.testing import op_cases
 from ifrt_py.testing.runtime import programs
+from ifrt_server.models.llama import Llama
 from ifrt_xla import jaxlib_api
 from ifrt_xla.timing import platforms
 from ifrt_xla.tracing import events, hlo_text, tracer

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ifrt_py as ifrt
+import small_checkpoints
 from benchmarks.onnx_peer import onnx_embedder
 from examples import hub, minilm
 from examples.minilm import checkpoint
@@ -35,7 +36,8 @@ def test_embeddings_are_within_1e_5_of_onnx_runtime(client):
 
 @pytest.mark.model
 def test_the_demo_finds_the_nearest_sentence_and_each_keys_ops(tmp_path):
-    folder = hub.model_folder(checkpoint.REPOSITORY, ["model.safetensors", "tokenizer.json"])
+    minilm.load()  # which downloads each file that it needs
+    folder = hub.model_folder(checkpoint.REPOSITORY, ["modules.json"])
     done = demo("--model", folder, "--out", tmp_path)
     assert "Nearest: Wrap the loaf in cloth" in done.stdout, done.stderr
     blocks = re.findall(
@@ -49,9 +51,14 @@ def test_the_demo_finds_the_nearest_sentence_and_each_keys_ops(tmp_path):
     assert "req-8" in (tmp_path / "report.html").read_text()
 
 
+def test_the_demo_refuses_another_bert(tmp_path):
+    with pytest.raises(ifrt.InvalidArgumentError, match="ifrt serve --embeddings"):
+        minilm.load(small_checkpoints.write(tmp_path, small_checkpoints.bert()))
+
+
 @pytest.mark.long  # the hub's client tries again for half a minute
 def test_a_wrong_folder_or_an_unreachable_hub_is_one_clear_line(tmp_path):
-    assert "lacks model.safetensors, tokenizer.json" in demo("--model", tmp_path).stderr
+    assert "lacks modules.json" in demo("--model", tmp_path).stderr
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # ours, and not listening
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ifrt_py import serving
+from ifrt_server.models.activations import ACTIVATIONS
 
 Weights = dict[str, Any]
 Cache = dict[str, jax.Array]
@@ -27,6 +28,7 @@ class Llama:
     groups: int
     frequencies: tuple[float, ...]
     epsilon: float
+    activation: str = "silu"
 
     @property
     def head_size(self) -> int:
@@ -69,7 +71,8 @@ class Llama:
                 x += _dense(self._attend(query, cache, index, visible), own["output"])
             with jax.named_scope("feed_forward"):
                 normed = self._norm(own["feed_forward_norm"], x)
-                gated = jax.nn.silu(_dense(normed, own["gate"])) * _dense(normed, own["up"])
+                gate = ACTIVATIONS[self.activation](_dense(normed, own["gate"]))
+                gated = gate * _dense(normed, own["up"])
                 return (x + _dense(gated, own["down"]), cache), None
 
         embedded = jnp.asarray(weights["embeddings"])[tokens]

@@ -1,4 +1,4 @@
-"""MiniLM behind buckets, batching and a queue. Nothing here knows of HTTP."""
+"""An encoder behind buckets, batching and a queue. Nothing here knows of HTTP."""
 
 import asyncio
 import time
@@ -10,21 +10,31 @@ import numpy as np
 import numpy.typing as npt
 
 import ifrt_py as ifrt
-from examples import minilm
 from ifrt_py import serving
+from ifrt_server.models.bert import Bert
+from ifrt_server.models.embeddings_checkpoint import Checkpoint
 
-BATCH_SIZES = (1, 2, 4, 8, 16)
-LENGTHS = (8, 16, 24, 32, 64, 128, 256)
 MAX_BATCHES_PER_CALL = 16
+
+_LENGTHS = (8, 16, 24, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+
+
+def lengths_for(max_tokens: int, given: Sequence[int] | None) -> list[int]:
+    """Those to compile, of which none is longer than what the model reads."""
+    return sorted({min(length, max_tokens) for length in given or (*_LENGTHS, max_tokens)})
 
 
 def compile_buckets(
-    client: ifrt.Client, params: Any, sizes: Mapping[str, Sequence[int]], **settings: Any
+    client: ifrt.Client,
+    model: Bert,
+    params: Any,
+    sizes: Mapping[str, Sequence[int]],
+    **settings: Any,
 ) -> serving.Buckets:
     """The model over the dimensions `batch` and `length`. A mask of 0 hides the padding."""
     padded = serving.Padded(["batch", "length"], np.int32, fill=0)
     tokens = {"ids": padded, "mask": padded}
-    buckets = serving.Buckets(client, minilm.embed, params, tokens, sizes=sizes, **settings)
+    buckets = serving.Buckets(client, model.embed, params, tokens, sizes=sizes, **settings)
     return buckets.bind(params, pack=True)
 
 
@@ -41,11 +51,18 @@ class Embedder:
     """Embeds texts for many tasks at once."""
 
     def __init__(
-        self, buckets: serving.Buckets, tokenizer: minilm.Tokenizer, max_waiting: int
+        self,
+        buckets: serving.Buckets,
+        loaded: Checkpoint,
+        max_waiting: int,
+        fair: serving.FairShare,
     ) -> None:
-        self.queue = serving.Queue(buckets, max_waiting=max_waiting, batching=serving.Batching())
+        self.queue = serving.Queue(
+            buckets, max_waiting=max_waiting, batching=serving.Batching(), fair=fair
+        )
+        self.dimensions = loaded.model.dimensions
         self._buckets = buckets
-        self._tokenizer = tokenizer
+        self._tokenizer = loaded.tokenizer
         self._rows = buckets.sizes["batch"][-1]
         self._window = min(MAX_BATCHES_PER_CALL, max_waiting + 1)
 

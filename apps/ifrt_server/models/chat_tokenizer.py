@@ -1,52 +1,36 @@
 """Turns a conversation into tokens by the model's own template, and tokens into a reply."""
 
-import datetime
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
-import ifrt_py as ifrt
+from ifrt_server.models import chat_template, tokenizer
+from ifrt_server.models.config import Config
+from ifrt_server.models.hub import Files
 
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 # In a private use area. While the template is filled in, they fence the marks in a message.
 _OPEN, _CLOSE = "\U0010fffc", "\U0010fffd"
 
 
 class ChatTokenizer:
-    """`settings` are those of tokenizer_config.json."""
+    """`config` is the model's config.json."""
 
-    def __init__(self, file: Path, template: Any, settings: Mapping[str, Any]) -> None:
-        import jinja2.sandbox
-        import tokenizers
-
-        plan = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-        plan.padding = plan.truncation = None
-        self._tokenizer = plan.compile()
-        if not isinstance(template, str):
-            template = {each["name"]: each["template"] for each in template}["default"]
-        # A template comes with the checkpoint, so it may be anyone's.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        names = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and token
-        }
-        functions = {"raise_exception": _refuse, "strftime_now": _now}
-        self._template = environment.from_string(template, names | functions)
+    def __init__(self, files: Files, config: Config) -> None:
+        loaded = tokenizer.load(files, config)
+        # That takes back spaces, which a stream has sent by then.
+        if not loaded.is_bpe or loaded.settings.get(_CLEANS_BPE, bool, False):
+            loaded.settings.require({"clean_up_tokenization_spaces": False})
+        self._tokenizer = loaded.tokenizer
+        self._render = chat_template.load(files, loaded.settings, loaded.special_tokens)
         added = self._tokenizer.added_tokens.values()
         marks = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self._marks = re.compile("|".join(map(re.escape, marks)) or "(?!)")
 
-    def encode(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode(self, messages: chat_template.Messages) -> list[int]:
         """The prompt. A mark such as `<|im_end|>` inside a message stays text, and ends no turn."""
-        fenced = [each | {"content": self._fenced(each["content"])} for each in map(dict, messages)]
-        try:
-            text = self._template.render(messages=fenced, add_generation_prompt=True)
-        except Exception as error:
-            message = f"the model's template refuses these messages: {error}"
-            raise ifrt.InvalidArgumentError(message) from error
+        fenced = [{name: self._fenced(text) for name, text in each.items()} for each in messages]
+        text = self._render(fenced)
         return [
             token
             for index, part in enumerate(re.split(f"[{_OPEN}{_CLOSE}]", text))
@@ -81,11 +65,3 @@ class Reply:
         certain = next(starts, len(text))
         self.held = text[certain:]
         return text[:certain]
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _now(form: str) -> str:
-    return datetime.datetime.now().strftime(form)

@@ -1,1 +1,0 @@
-"""A Llama-style chat model behind OpenAI's API, with continuous batching."""
