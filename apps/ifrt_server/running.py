@@ -84,5 +84,7 @@ def run(listeners: Sequence[Listener], settings: Settings, say: Callable[[str], 
             await asyncio.gather(*(listener.stop(seconds) for listener in started))
 
     gc.freeze()  # or each full collection walks all of JAX, and stalls every request
-    with asyncio.Runner(loop_factory=uvicorn.Config(None).get_loop_factory()) as runner:  # type: ignore[arg-type]
+    # With a `log_config`, this would turn uvicorn's log of each request on again.
+    new_loop = uvicorn.Config(None, log_config=None).get_loop_factory()  # type: ignore[arg-type]
+    with asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(serve())
