@@ -60,6 +60,13 @@ def test_it_listens_only_where_it_was_asked_to(server):
     assert status(server, "/v2/repository/models/spin/load", b"{}") == 404
 
 
+def test_onnx_files_are_served_without_jax(server):
+    assert status(server, INFER, spin(1)) == 200
+    assert not [
+        m.path for m in psutil.Process(server.process.pid).memory_maps() if "jaxlib" in m.path
+    ]
+
+
 def test_a_token_and_tls_cover_both_protocols(serve, tmp_path):
     (tmp_path / "token").write_bytes(f"\ufeff{TOKEN}\r\n".encode())
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"

@@ -50,6 +50,8 @@ class Files:
 
     def lacks(self, file: str, remedy: str) -> ifrt.Error:
         where = "" if self.is_local else " on the Hugging Face hub"
+        if not self.is_local and self._revision is None:  # nothing of it has been found
+            remedy = f"check the name, or {remedy}"
         return ifrt.NotFoundError(f"{self.name}{where} lacks {file}; {remedy}")
 
     def text(self, file: str) -> str:
@@ -79,6 +81,7 @@ class Files:
     def _fetch(self, file: str) -> Path | None:
         try:
             import huggingface_hub as hub
+            from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
         except ImportError as error:
             raise ifrt.UnavailableError(
                 f'{error}; a download needs: pip install ".[examples]" in a checkout'
@@ -90,7 +93,10 @@ class Files:
             return Path(hub.hf_hub_download(self.name, file, revision=self._revision))
         except Exception as error:
             cause = error.__cause__ or error
-            if getattr(getattr(cause, "response", None), "status_code", None) == 404:
+            # A mirror may not say what it is that it lacks.
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            others = RepositoryNotFoundError, RevisionNotFoundError
+            if status == 404 and not isinstance(error, others) and not isinstance(cause, others):
                 return None
             first_line = str(cause).partition("\n")[0]
             raise ifrt.UnavailableError(

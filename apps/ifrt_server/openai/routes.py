@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import prometheus_client
+import safetensors  # noqa: F401 - so that a missing package is named as one, at once
+import tokenizers  # noqa: F401
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route

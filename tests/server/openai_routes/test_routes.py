@@ -1,10 +1,12 @@
 """`--chat` and `--embeddings` in a real process, with OpenAI's own client and tiny checkpoints."""
 
 import http.server
+import os
 import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import numpy as np
@@ -62,7 +64,7 @@ def models(tmp_path_factory):
     config = {"vocab_size": len(WORDS), "max_position_embeddings": 20, "num_hidden_layers": 1}
     small.write(folder / "talker", small.llama(config, files=files, weights=scripted))
     # So wide that long texts keep it busy.
-    wide = {"intermediate_size": 2**14, "max_position_embeddings": 200}
+    wide = {"intermediate_size": 2**12, "max_position_embeddings": 200}
     small.write(folder / "encoder", small.bert(wide))
     return folder
 
@@ -71,7 +73,12 @@ def models(tmp_path_factory):
 def start(serve, models):
     settings = "--http 0 --batch-sizes 4 --lengths 16,128 --max-waiting 7 --ledger ledger.jsonl"
     paths = "--embeddings", models / "encoder", "--cache", models / "cache"
-    return lambda *more: serve(*settings.split(), *paths, *more)
+
+    def start(*more):
+        with mock.patch.dict(os.environ, XLA_FLAGS="--xla_backend_optimization_level=0"):  # quicker
+            return serve(*settings.split(), *paths, *more)
+
+    return start
 
 
 @pytest.fixture(scope="module")
@@ -151,14 +158,15 @@ def test_one_process_serves_both_and_a_model_file(server):
     x = {"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}
     _, reply = server.post("/v2/models/scale/infer", {"inputs": [x]})
     assert reply["outputs"][0]["data"] == [2, 4, 6]
-    assert "one stream at a time" not in server.served.errors
-    assert "runs alone" not in server.served.errors
+    # No note says that requests run alone, and nothing else is logged.
+    assert re.fullmatch(r"(\d of \d shapes ready\n)+", server.served.errors)
 
 
 def test_the_openai_client_gets_the_models_embeddings(server, models):
     loaded = embeddings_checkpoint.load(models / "encoder")
     tokens = loaded.tokenizer(TEXTS)
-    expected = jax.jit(loaded.model.embed)(loaded.params, tokens)
+    quickly = {"xla_backend_optimization_level": 0}
+    expected = jax.jit(loaded.model.embed, compiler_options=quickly)(loaded.params, tokens)
     for settings in ({}, {"encoding_format": "float"}):
         reply = server.embed(TEXTS, **settings).parse()
         assert [item.index for item in reply.data] == list(range(len(TEXTS)))
