@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 import ifrt_py as ifrt
-from ifrt_cli import trial
 from ifrt_cli.array_files import Given
 from ifrt_py.backend import registry
 
@@ -44,8 +43,23 @@ def jax_backend_name(given: str | None) -> str:
         return client.name
 
 
+def own_backend(given: str | None) -> str | None:
+    """For a server with a socket: the backend that is named, if one is.
+
+    Its workers' `IFRT_BACKEND=remote` may be set for it too, and would have it call itself.
+    """
+    if os.environ.get("IFRT_BACKEND", "").strip().lower() == "remote":
+        del os.environ["IFRT_BACKEND"]
+    named = given or os.environ.get("IFRT_BACKEND", "").strip()
+    if (name := registry.find(named).name if named else None) == "remote":
+        raise click.UsageError("--socket serves a device of its own; name another --backend.")
+    return name
+
+
 def load_program(path: Path, inputs: Sequence[Given]) -> ifrt.Program:
     """The program in `path`, with the sizes of `inputs` where it leaves them open."""
+    from ifrt_py.frontends import trial
+
     trial.check(path)
     return ifrt.Program.load(path, *(given.array for given in inputs))
 

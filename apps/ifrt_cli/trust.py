@@ -1,11 +1,11 @@
 """What a file holds besides the program that `ifrt inspect` shows. None of it acts by default."""
 
-import re
 from pathlib import Path
 
 import click
 
 from ifrt_py import FailedPreconditionError, Program
+from ifrt_py.core.compile_options import reaches_other_files
 from ifrt_py.runtime import archive
 
 option = click.option(
@@ -16,13 +16,10 @@ option = click.option(
     "Such a file can do anything that you can.",
 )
 
-# XLA's options that name a file or a folder, some of which hold code, and those passed on to LLVM.
-_REACHES_OUT = re.compile(r"\bxla_(?:\w+_)?(?:dump|file|dir|path|from|extra_options)(?:_\w+)?\b")
-
 
 def check(program: Program, path: Path) -> None:
     """Refuses a program whose own compiler options would have XLA use other files."""
-    if names := list(filter(_REACHES_OUT.fullmatch, _own_options(program))):
+    if names := list(filter(reaches_other_files, _own_options(program))):
         raise FailedPreconditionError(
             f"{path} sets the compiler option {names[0]}, which reads or writes other files; "
             "if you trust the file, add --trust"

@@ -1,4 +1,4 @@
-"""What each error becomes for a caller, over HTTP and over gRPC."""
+"""What each error becomes for a caller, over HTTP, gRPC or the socket."""
 
 import logging
 
@@ -49,6 +49,15 @@ def message_for_caller(error: Exception) -> str:
         return extend.error_text(error).partition(": ")[2]
     logging.getLogger("ifrt_server").error("a request failed", exc_info=error)
     return "the server failed; its log has the cause"
+
+
+def as_error(error: Exception) -> ifrt.Error:
+    """The same as an error, for a worker."""
+    if isinstance(error, ifrt.Error):
+        return error
+    if isinstance(error, MemoryError):
+        return ifrt.ResourceExhaustedError("the server has run out of memory")
+    return ifrt.ExecutionError(message_for_caller(error))
 
 
 def _statuses_of(error: BaseException) -> tuple[int, str]:

@@ -1,6 +1,8 @@
 """What all protocols share: the clients, the queues' settings, the books, and their lifetime."""
 
 import contextlib
+import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ class Settings:
         max_waiting: For each model, how many requests may wait.
         tenant_header: In lower case, the header that names a request's tenant, or None.
         otlp_endpoint: The URL of the collector that gets the spans, or None.
+        worker_bytes: The most that it holds for one connection to its socket.
     """
 
     access: Access = attrs.Factory(Access)
@@ -38,6 +41,9 @@ class Settings:
     tenant_header: str | None = None
     ledger: Path | None = None
     otlp_endpoint: str | None = None
+    worker_bytes: float = attrs.Factory(
+        lambda: os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
+    )
 
 
 class Server(contextlib.ExitStack):
@@ -53,7 +59,7 @@ class Server(contextlib.ExitStack):
         self.settings, self.fair = settings, serving.FairShare()
         self.registry = CollectorRegistry()
         self._clients: dict[str | None, ifrt.Client] = {}
-        self._held_bytes = 0
+        self._making_client, self._held_bytes = threading.Lock(), 0
         if settings.otlp_endpoint is not None:
             self.enter_context(spans.sent_to(settings.otlp_endpoint))
         if settings.ledger is not None:
@@ -62,9 +68,15 @@ class Server(contextlib.ExitStack):
 
     def client(self, backend: str | None) -> ifrt.Client:
         """The one client of that backend. None is the best device's."""
-        if backend not in self._clients:
-            self._clients[backend] = self.enter_context(ifrt.get_client(backend))
-        return self._clients[backend]
+        with self._making_client:
+            if backend not in self._clients:
+                self._clients[backend] = self.enter_context(ifrt.get_client(backend))
+            return self._clients[backend]
+
+    def memory_stats(self) -> dict[str, int | float]:
+        """Those of the first device that has any."""
+        each = (own for c in list(self._clients.values()) for own in c.memory_stats().values())
+        return dict(next(filter(None, each), {}))
 
     def tenant(self, headers: Mapping[str, str]) -> Any:
         """A request's option `tenant`, as far as its headers say."""

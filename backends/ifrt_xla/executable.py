@@ -52,7 +52,7 @@ class XlaExecutable(BaseExecutable):
         with check.around(self.program, self.devices, args, launch):
             return self._start(args, launch)
 
-    def note_bound(self, arrays: Sequence[Any]) -> None:
+    def bind(self, arrays: Sequence[Any], packable: int) -> None:
         if self.code.spans_processes and order.CHECKS[-1] is not None:
             for array in arrays:
                 note_checksum(array)

@@ -33,11 +33,14 @@ class Backend(Memory, Serializer, Packer, Profiler, abc.ABC):
         formats: The values of `Program.format` that it compiles. An instance may set its own.
         options: The backend options that users may set.
         conformance: Its gaps in the conformance suite, and the optional parts that it takes.
+        survives_fork: Whether its clients stay open in a forked child. It must then see to its own
+            threads and connections, with `os.register_at_fork`.
     """
 
     formats: Sequence[str] = ("stablehlo",)
     options: ClassVar[Sequence[Option]] = ()
     conformance: ClassVar[Conformance] = Conformance()
+    survives_fork: ClassVar[bool] = False
     # The client sets this to its view of the options. A subclass need not call `__init__`.
     _option_values: Callable[[], Mapping[str, Setting]] | None = None
 

@@ -40,10 +40,12 @@ class BaseExecutable(abc.ABC):
         program: The program that it was compiled from.
         devices: Where it runs. The runtime fills this in from the compile options.
         cancellable: Whether a run can be stopped, through `Launch.on_cancel`.
+        packed: For one that `bind` gave, the indices of the bound inputs that it has packed.
     """
 
     devices: tuple[Device, ...] = ()
     cancellable: bool = False
+    packed: tuple[int, ...] = ()
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -109,11 +111,14 @@ class BaseExecutable(abc.ABC):
     def expect_observers(self) -> None:  # noqa: B027 - optional
         """Called when the client has or gains an observer: the time to get ready to measure."""
 
-    def note_bound(self, arrays: Sequence[Any]) -> None:  # noqa: B027 - optional
+    def bind(self, arrays: Sequence[Any], packable: int) -> "BaseExecutable | None":
         """Called by `bind` and `rebind`, with all the arrays that later launches will begin with.
 
-        It is the time for work on weights that would slow a launch.
+        It is the time for work on weights that would slow a launch. A backend that binds them
+        elsewhere, as on a server, gives the executable that is to get those launches. The caller
+        has allowed the first `packable` to be packed.
         """
+        return None
 
     def warm_up(self) -> bool:
         """Does now what would slow a first run, with no effect that a user could see.

@@ -1,5 +1,6 @@
 """What a caller may say about one compilation."""
 
+import re
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TypeAlias
@@ -11,6 +12,11 @@ from ifrt_py.core.device import Device
 from ifrt_py.core.errors import InvalidArgumentError
 
 Setting: TypeAlias = str | bool | int | float
+
+
+def reaches_other_files(name: str) -> bool:
+    """For XLA's options that name a file or a folder, which may hold code, or go on to LLVM."""
+    return bool(re.fullmatch(r"xla_(\w+_)?(dump|file|dir|path|from|extra_options)(_\w+)?", name))
 
 
 def _devices(devices: Iterable[Device] | Device | None) -> tuple[Device, ...] | None:

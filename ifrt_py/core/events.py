@@ -10,6 +10,8 @@ CompileKind: TypeAlias = Literal["trace", "compile", "load", "warm-up", "wait"]
 
 STARTUP_KEY = "ifrt.startup"
 """A custom option that is True on the requests that the runtime makes to start a service."""
+REMOTE_PLATFORM = "remote"
+"""The platform of a device that stands for a server's, whose own books have its executions too."""
 TOKENS_COUNTER = "engine.tokens"
 """The counter in a record of an `Engine` that has the tokens generated."""
 PROMPT_TOKENS_COUNTER = "engine.prompt_tokens"
@@ -26,6 +28,8 @@ class RequestEnd(NamedTuple):
         is_scope: Whether it was an `ifrt.request`.
         is_revision: Whether it replaces an earlier end, as when a caller waits again after all.
         parent_id: For a block, the request that it was entered in.
+        wire: When its data was on its way to a server or back: the start and the end of each of
+            the first 256 stretches, in turn, in nanoseconds since `start_ns`.
     """
 
     request_id: int
@@ -40,6 +44,7 @@ class RequestEnd(NamedTuple):
     is_revision: bool = False
     process_index: int = 0
     parent_id: int | None = None
+    wire: tuple[int, ...] = ()
 
 
 class Compile(NamedTuple):

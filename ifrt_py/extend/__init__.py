@@ -11,6 +11,7 @@ from ifrt_py.core.ambient import AMBIENT
 from ifrt_py.core.errors import Code, code_of, error_from_code
 from ifrt_py.core.events import (
     PROMPT_TOKENS_COUNTER,
+    REMOTE_PLATFORM,
     STARTUP_KEY,
     TOKENS_COUNTER,
     Compile,
@@ -21,6 +22,7 @@ from ifrt_py.core.events import (
 )
 from ifrt_py.core.outcomes import OUTCOMES, Outcome, error_text, outcome_of
 from ifrt_py.core.record import Shapes, recorded_shapes
+from ifrt_py.core.structure import Structure
 from ifrt_py.extend.library import CURRENT_CALL, Library, LibraryBackend
 from ifrt_py.extend.patches import Patches
 from ifrt_py.runtime import lifetime
@@ -37,13 +39,14 @@ from ifrt_py.runtime.ids import next_id
 from ifrt_py.runtime.jitted_function import JittedFunction
 from ifrt_py.runtime.lifetime import is_exiting, watch_clients
 from ifrt_py.runtime.own_request import ensure_request
-from ifrt_py.runtime.request import REQUEST, watch_blocks
+from ifrt_py.runtime.request import REQUEST, Request, watch_blocks
 
 __all__ = [
     "AMBIENT",
     "CURRENT_CALL",
     "OUTCOMES",
     "PROMPT_TOKENS_COUNTER",
+    "REMOTE_PLATFORM",
     "REQUEST",
     "STARTUP_KEY",
     "TOKENS_COUNTER",
@@ -62,6 +65,7 @@ __all__ = [
     "Patches",
     "RequestEnd",
     "Shapes",
+    "Structure",
     "client_of",
     "code_of",
     "counts_as_loss",
@@ -77,6 +81,7 @@ __all__ = [
     "open_clients",
     "outcome_of",
     "recorded_shapes",
+    "requests_of",
     "subscribe",
     "watch_blocks",
     "watch_clients",
@@ -85,7 +90,7 @@ __all__ = [
 
 def subscribe(
     observer: Callable[[Sequence[Event]], object],
-    client: Client | None = None,
+    client: Client | ClientState | None = None,
     on_launch: LaunchHook | None = None,
 ) -> EventStream:
     """Gives `observer` all later events, in batches of one type, on a thread of its own.
@@ -98,7 +103,7 @@ def subscribe(
     caller's context; `request` is None for a plain call. For a request that is never launched, and
     for a request's end, it is called on the observer's thread, and `launch` is None.
     """
-    runtime = None if client is None else client.runtime
+    runtime = client.runtime if isinstance(client, Client) else client
     delivery = Delivery(observer, on_launch, runtime, takes_events=True)
     if runtime is not None:
         return runtime.call("observe", EventStream, delivery)
@@ -111,6 +116,18 @@ def client_of(launch: Launch) -> ClientState:
     assert isinstance(launch, Execution)
     client: ClientState = launch.info.client()
     return client
+
+
+def requests_of(launch: Launch) -> Sequence[Request]:
+    """`launch.requests`, for a backend that passes them on and notes their time on the wire.
+
+    A plain call that is observed becomes a request, so that its record has a `request_id` and
+    observers get its end.
+    """
+    assert isinstance(launch, Execution)
+    if launch.observed and launch.batch is None and launch.request is None:
+        return [launch.become_request() or launch.requests[0]]
+    return launch.requests
 
 
 def executable_of(launch: Launch) -> str:

@@ -230,8 +230,7 @@ class LoadedExecutable:
     @property
     def packed(self) -> tuple[ArraySpec, ...]:
         """The bound inputs that the backend holds in a layout of its own. See `bind`."""
-        indices = {index for index, layout in self._bound().variant.inputs if layout is not None}
-        return tuple(self.program.inputs[index] for index in sorted(indices))
+        return tuple(self.program.inputs[index] for index in self._bound().packed)
 
     @property
     def outputs(self) -> tuple[ArraySpec, ...]:

@@ -24,7 +24,7 @@ is_exiting = _exiting.is_set
 
 
 def start(client: ClientState) -> None:
-    """Has a new client observed like the others, closed at exit, and refused after a fork."""
+    """Has a new client observed like the others, closed at exit, and told of a fork."""
     watch_process()
     # Last in, first out: ours must run before the handlers that shut this backend down.
     atexit.unregister(_at_exit)
@@ -78,7 +78,7 @@ def watch_process() -> None:
 
 def _after_fork() -> None:
     for client in all_clients():
-        client.after_fork()
+        client.after_fork(start)  # not at once: most children never use it, and need no ledger
     state.after_fork()
     STREAMS.reset()
     RECORDER.after_fork()

@@ -11,10 +11,13 @@ from ifrt_py.core import checks, outcomes
 from ifrt_py.core.ambient import AMBIENT, with_ambient
 from ifrt_py.core.custom_options import PROFILING_KEY, CustomOptions
 from ifrt_py.core.errors import FailedPreconditionError
+from ifrt_py.core.events import RequestEnd
 from ifrt_py.core.execute_options import ExecuteOptions, checked_options
 from ifrt_py.runtime import ids
 from ifrt_py.runtime.ids import across_processes, next_id
 from ifrt_py.runtime.outbox import Outbox
+
+MAX_WIRE_STRETCHES = 256
 
 _Result = TypeVar("_Result")
 
@@ -99,6 +102,7 @@ class Request:
         executions: How many observed executions it has launched.
         first_use_ns: When it first launched or compiled something, on the monotonic clock; or 0.
         ended_ns: When it ended, if anyone observed that; or 0.
+        wire: See `RequestEnd.wire`.
     """
 
     __slots__ = (
@@ -115,8 +119,9 @@ class Request:
     clients: tuple[object, ...] = ()
     executable: str = ""
     first_use_ns: int = 0
+    wire: tuple[int, ...] = ()
     _abandoned_on = 0  # the id of the execution that its caller stopped waiting for
-    _is_reported = False
+    _is_reported = _is_foreign = False
     _waiting_again_ns = 0
     _counters: Mapping[str, int] | None = None
 
@@ -152,12 +157,21 @@ class Request:
         return self
 
     @classmethod
-    def of_another_process(cls, request_id: int, custom_options: CustomOptions) -> Self:
+    def of_another_process(
+        cls, request_id: int, custom_options: CustomOptions, received_ns: int = 0
+    ) -> Self:
         """For work that is done here for that request. Its own process says how it ends."""
         self = cls()
         self.request_id, self.custom_options = request_id, custom_options
-        self._whole, self._ended_by = None, _HOLDER
+        self.received_ns = received_ns or self.received_ns
+        self._whole, self._ended_by, self._is_foreign = None, _HOLDER, True
         return self
+
+    def part(self, options: ExecuteOptions, weight: int, received_ns: int) -> "Request":
+        """A part of it, which has waited since `received_ns`."""
+        part = self.run(Request, options, weight)
+        part.received_ns = received_ns
+        return part
 
     @property
     def whole(self) -> "Request":
@@ -168,6 +182,11 @@ class Request:
     def is_scope(self) -> bool:
         """Whether it has been entered as a `with` block."""
         return self._ended_by is _BLOCK
+
+    @property
+    def ends_here(self) -> bool:
+        """Whether this process has yet to say how it ends."""
+        return self._state is not _ENDED and not self._is_foreign
 
     @property
     def is_reported(self) -> bool:
@@ -209,6 +228,10 @@ class Request:
         """Promises that the caller of this will call `end`, so no execution ends it."""
         self.deadline, self.priority, self._ended_by = deadline, priority, _HOLDER
 
+    def ends_with_call(self, execution_id: int) -> bool:
+        """Whether it stands for the plain call with that execution, and has no outcome yet."""
+        return self.id == execution_id and self._state is _OPEN
+
     def ends_with(self, step: Step) -> bool:
         """Whether the end of `step` is its own end, for the time being."""
         is_undecided = self._ended_by is _LAST_EXECUTION and self._state is _OPEN
@@ -228,6 +251,15 @@ class Request:
         if self._state is _OPEN and self._whole is None:
             self._state = _ENDED
             self._report(outcome, error, True)
+
+    def end_as_told(self, end: RequestEnd) -> None:
+        """Reports the end that a request of another process has had there."""
+        self.custom_options, self.parent_id, self.wire = end.custom_options, end.parent_id, end.wire
+        self.executable, self._is_reported = self.executable or end.executable, end.is_revision
+        self._state, self._ended_by = _ENDED, _BLOCK if end.is_scope else _HOLDER
+        if ENDINGS.is_read:
+            ending = Ending(self, self.received_ns + end.latency_ns, end.outcome, end.error, True)
+            ENDINGS.add(ending, not self.executions)
 
     def abandon(self, error: BaseException, execution_id: int = 0) -> None:
         """Its caller has stopped waiting, for its ticket or for that execution.
@@ -288,6 +320,13 @@ class Request:
         if whole._latest_client is not client:
             whole.note_client_used(client, executable)
         whole.executions += 1
+
+    def note_wire(self, start_ns: int, end_ns: int) -> None:
+        """Its data was on its way to a server or back, between these monotonic times."""
+        whole = self._whole or self
+        stretch = max(start_ns - whole.received_ns, 0), max(end_ns - whole.received_ns, 0)
+        if len(whole.wire) < 2 * MAX_WIRE_STRETCHES and end_ns > start_ns:
+            whole.wire += stretch
 
     def next_step(self) -> Step:
         """Its membership in one more execution. Only the first has its `id` and its wait."""

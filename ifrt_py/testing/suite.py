@@ -40,7 +40,6 @@ def run(
         creation_options: Passed to `get_client`.
     """
     subject = Subject(backend, quick, creation_options)
-    subject.client().close()  # An absent device is one error, not thousands of failures.
     checks, batches = collect(subject, [only] if isinstance(only, str) else list(only))
     total = sum(len(unit.tests) for unit in (*checks, *batches))
     outcomes: list[Outcome] = []
@@ -77,7 +76,8 @@ def collect(subject: Subject, only: Sequence[str] = ()) -> tuple[Sequence[Unit],
             f'the conformance suite needs {error.name}: pip install ".[testing]"'
         ) from error
 
-    is_stablehlo = takes_stablehlo(subject.name)
+    with subject.client() as client:  # an absent device is one error, not thousands of failures
+        is_stablehlo = takes_stablehlo(client)
     cases = all_cases(subject.quick) if is_stablehlo else []
     models = all_model_cases(subject.quick, "stablehlo" if is_stablehlo else "onnx")
     tests = [

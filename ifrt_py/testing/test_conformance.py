@@ -18,8 +18,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         pytest.fail("name the backend to test: --ifrt-backend NAME", pytrace=False)
     subjects = [Subject(name, quick) for name in names]
     try:
-        for subject in subjects:
-            subject.client().close()
         units = {subject: list(itertools.chain(*collect(subject))) for subject in subjects}
     except Error as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None

@@ -34,7 +34,7 @@ class Doubling(backend.BaseExecutable):
         server.commands.put((launch, [arg.slot for arg in args], result))
         return self.pending_outputs(launch, [result])
 
-    def note_bound(self, arrays):
+    def bind(self, arrays, packable):
         self.bound = [array.slot.buffer for array in arrays]
 
 

@@ -326,10 +326,10 @@ class KeepsTheFirstWeights(Tampered):
         executable = super().compile(program, options)
         executable.inner.weights = []
 
-        def note_bound(arrays):
+        def bind(arrays, packable):
             executable.inner.weights = executable.inner.weights or list(map(np.array, arrays))
 
-        executable.note_bound = note_bound
+        executable.bind = bind
         return executable
 
     def execute(self, inner, args, launch):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import ifrt_py as ifrt
 from ifrt_profiling.collect.http import bounded
 from ifrt_py import extend, serving
 from ifrt_py.core import arguments
+from ifrt_server import queues
 from ifrt_server.inference import parameters
 from ifrt_server.inference.statistics import Statistics
 from ifrt_server.inference.tensors import Port, Tensor
@@ -58,9 +58,10 @@ class Model:
             )
         self.name, self.statistics, self._server = name, Statistics(), server
         self._backend, self._format = backend, program.format
-        executable = server.client(backend).compile(attrs.evolve(program, name=name))
-        self._queue, self.why_alone = _queue_for(executable, server)
-        server.enter_context(self._queue)
+        self.program, self.client = attrs.evolve(program, name=name), server.client(backend)
+        self.executable = self.client.compile(queues.flattened(self.program))
+        self.queue, self.why_alone = queues.batching_queue(self.executable, server, to_host=True)
+        server.enter_context(self.queue)
         self._inputs, self._outputs = (
             _ports(program.inputs, "input"),
             _ports(program.outputs, "output"),
@@ -98,7 +99,7 @@ class Model:
         request.add_options(options)
 
         args, wanted = self._arguments(query.inputs), self._wanted(query.outputs)
-        ticket = self._queue.submit(args, None, self._server.settings.timeout, given.priority)
+        ticket = self.queue.submit(args, None, self._server.settings.timeout, given.priority)
         outputs = dict(zip(self._outputs, await _result(ticket, given.patience), strict=True))
         found = [(port, port.stand_in(arguments.to_host(outputs[port.name]))) for port in wanted]
 
@@ -147,27 +148,6 @@ async def _result(ticket: serving.Ticket, patience: float | None) -> list[Any]:
         raise
     finally:
         timer.cancel()
-
-
-def _queue_for(
-    executable: ifrt.LoadedExecutable, server: Server
-) -> tuple[serving.Queue, str | None]:
-    def queue(batching: serving.Batching | None) -> serving.Queue:
-        most = server.settings.max_waiting
-        return serving.Queue(executable, 2, most, batching=batching, to_host=True, fair=server.fair)
-
-    if executable.inputs and all(spec.shape[:1] == (1,) for spec in executable.outputs):
-        return queue(None), "it was made for one row"
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "each request to .* runs alone")
-            return queue(serving.Batching()), None
-    except RuntimeWarning as warning:
-        return queue(None), str(warning).partition("runs alone, as ")[2]
-    except ifrt.InvalidArgumentError as error:
-        return queue(None), str(error).partition("cannot be batched: ")[2].partition(";")[0] or str(
-            error
-        )
 
 
 def _ports(specs: Sequence[ifrt.ArraySpec], role: str) -> dict[str, Port]:

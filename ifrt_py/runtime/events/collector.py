@@ -76,6 +76,9 @@ class Collector:
                     )
                     if execution.steps:
                         endings += _endings(execution, own[0], offset)
+                    elif (request := execution.request) and request.ends_with_call(execution.id):
+                        end = execution.finished_ns or 0
+                        endings.append(Ending(request, end, own[0].outcome, own[0].error, True))
                 else:
                     unfinished.append(execution)
                     execution.watch()  # a probe never tells of a failure

@@ -80,5 +80,6 @@ def event_of(ending: Ending, offset: int, is_revision: bool) -> RequestEnd:
         is_revision,
         0,  # the process, which depends on who observes
         request.parent_id,
+        request.wire,
     )
     return tuple.__new__(RequestEnd, fields)  # at half the cost of its constructor

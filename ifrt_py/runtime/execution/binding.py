@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ifrt_py.backend import BaseExecutable
 from ifrt_py.core.array import Array
 from ifrt_py.runtime.execution.arguments import Arguments
 from ifrt_py.runtime.execution.packed_array import PackedArray, in_forms
@@ -20,15 +21,23 @@ class Binding:
     Attributes:
         arrays: One for each bound input of the program.
         packable: How many of them, from the first, the backend was asked to pack.
+        own: What the backend's `bind` gave, to be launched in place of the variant's code.
     """
 
     variants: Variants
     arrays: tuple[Array, ...] = ()
     packable: int = 0
+    own: BaseExecutable | None = None
 
     @property
     def variant(self) -> Variant:
         return self.variants.packing(self.packable)
+
+    @property
+    def packed(self) -> list[int]:
+        """The indices of the arrays that the backend holds in a layout of its own."""
+        here = {index for index, layout in self.variant.inputs if layout is not None}
+        return sorted(here if self.own is None else self.own.packed)
 
     def arguments(self) -> Arguments:
         """For the variant, whose own inputs are the forms of the arrays."""
@@ -40,7 +49,7 @@ class Binding:
             for place, (index, layout) in enumerate(variant.inputs)
         ]
         bound = (*forms, *arrays[self.packable :])
-        return Arguments(self.variants.client.backend, variant.executable, bound)
+        return Arguments(self.variants.client.backend, self.own or variant.executable, bound)
 
     def extended(self, leaves: Sequence[Any], *, pack: bool) -> "Binding":
         """With more bound arguments. If `pack`, all of them may be packed, the earlier ones too."""
@@ -77,5 +86,5 @@ class Binding:
             elif isinstance(value, PackedArray):
                 checked[index] = np.asarray(value)
         placed = Arguments(backend, self.variants.plain.executable).on_device(checked)
-        self.variants.plain.executable.note_bound(placed)
-        return Binding(self.variants, tuple(placed), packable)
+        own = self.variants.plain.executable.bind(placed, packable)
+        return Binding(self.variants, tuple(placed), packable, own)

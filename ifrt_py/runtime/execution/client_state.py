@@ -65,6 +65,7 @@ class ClientState:
         own = backend.process_index
         self.local_devices = tuple(d for d in backend.devices if d.process_index == own)
         self.in_flight = InFlight()
+        self._on_first_call: Callable[[ClientState], object] | None = None
         self.queued: dict[int, Request] = {}
         self._calls: list[int] = []  # the thread of each call in progress, off the fast path
         self._code = weakref.WeakSet[Measurable]()
@@ -78,6 +79,8 @@ class ClientState:
     ) -> _Result:
         """Calls `work` if the client is open, and keeps the backend open until it returns."""
         self.check_open(subject)  # first too, so that refused calls cannot keep `close` waiting
+        if self._on_first_call is not None:
+            self._note_first_call()
         thread = threading.get_ident()
         try:  # Not a context manager: Ctrl-C could skip its exit, and `close` would wait for ever.
             self._calls.append(thread)
@@ -150,8 +153,21 @@ class ClientState:
             self.phase = Phase.CLOSED
         self.backend.close()
 
-    def after_fork(self) -> None:
-        self.phase, self.refusal = Phase.FORKED, FORKED
+    def after_fork(self, on_first_call: Callable[["ClientState"], object]) -> None:
+        """In the child. One that stays open forgets its parent's calls, queues and observers."""
+        if self.phase is Phase.OPEN and self.backend.survives_fork:
+            self.in_flight.clear()
+            self.queued, self.inbox, self._lock = {}, None, threading.RLock()
+            self._calls = [each for each in self._calls if each == threading.get_ident()]
+            self._on_first_call = on_first_call
+        else:
+            self.phase, self.refusal = Phase.FORKED, FORKED
+
+    def _note_first_call(self) -> None:
+        with self._lock:
+            if (callback := self._on_first_call) is not None:
+                self._on_first_call = None
+                callback(self)
 
     def __del__(self) -> None:
         # Its arrays may still be in use, so its backend cannot be closed before the exit.

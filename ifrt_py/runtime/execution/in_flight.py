@@ -61,6 +61,12 @@ class InFlight:
             if not execution.is_finished:
                 execution.watch().wait()
 
+    def clear(self) -> None:
+        """Forgets all executions, as a forked child must. Launchers keep their tables of lanes."""
+        self._watched, self._latest = {}, {}
+        for lanes in self._by_devices.values():
+            lanes.clear()
+
     def _watch(self, execution: Execution) -> None:
         self._watched[execution.id] = execution
         execution.watch().when_open(lambda: self._watched.pop(execution.id, None))

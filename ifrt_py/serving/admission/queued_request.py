@@ -8,6 +8,7 @@ import time
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from ifrt_py.backend import Timing
 from ifrt_py.core import checks, outcomes
 from ifrt_py.core.custom_options import PROFILING_KEY
 from ifrt_py.core.errors import DeadlineExceededError, Error, error_from_code
@@ -57,6 +58,7 @@ class ResultSlot(Latch):
     value: Result | None = None
     waited: float | None = None
     times: Times | None = None
+    timing: Timing | None = None
 
 
 class QueuedRequest(abc.ABC):

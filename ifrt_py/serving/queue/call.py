@@ -1,11 +1,12 @@
 """A request for one execution."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.runtime.compiles import note_compile
 from ifrt_py.runtime.executable import LoadedExecutable
+from ifrt_py.runtime.request import Request
 from ifrt_py.serving.admission.queued_request import QueuedRequest, Result, Stage
 from ifrt_py.serving.buckets.layout import Bucket, Item
 
@@ -14,7 +15,8 @@ class Call(QueuedRequest):
     """The queue's side of a `Ticket`.
 
     Attributes:
-        alone: Whether it must not share an execution, because a batch that it was in failed.
+        members: The requests that get its records: its own, or those of `Queue.submit_for`.
+        alone: Whether it must not share an execution, as after a batch that it was in has failed.
         has_run: Whether it was launched in that batch.
         needs: A bucket that must be compiled before it can run.
         held_since_ns: When it began to wait for that compile, on the monotonic clock; or 0.
@@ -29,12 +31,16 @@ class Call(QueuedRequest):
         options: ExecuteOptions | None,
         timeout: float | None,
         priority: int,
+        members: Sequence[Request] = (),
     ) -> None:
         self._name = name = exe.name
         super().__init__(exe, name, options, timeout, priority, math.prod(item.sizes.values()) or 1)
         self.item, self.shape = item, frozenset(item.padded.items())
         self.can_stop = exe._shared.info.cancellable
-        self.alone = self.has_run = False
+        self.members = members or (self.request,)
+        self.alone, self.has_run = len(members) > 1, False
+        if len(members) == 1:
+            members[0].weight = self.request.weight  # as that of the others of its batch
         self.needs: Bucket | None = None
         self.held_since_ns = 0
         self.common: object = None
@@ -48,7 +54,8 @@ class Call(QueuedRequest):
 
     def note_never_launched(self, exe: LoadedExecutable, error: BaseException) -> None:
         self.note_wait_for_compile()
-        super().note_never_launched(exe, error)
+        for request in self.members:
+            exe.record_failure(request, error)
 
     def progress(self) -> str:
         if self.stage is Stage.LAUNCHED:

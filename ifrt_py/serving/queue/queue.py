@@ -10,6 +10,7 @@ from ifrt_py.core import arguments, checks
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.runtime.executable import LoadedExecutable
+from ifrt_py.runtime.request import Request
 from ifrt_py.serving.admission.admission import Admission
 from ifrt_py.serving.admission.fair_share import FairShare, checked_fair
 from ifrt_py.serving.admission.lifetime import ClosedByWith, Lifetime
@@ -92,9 +93,24 @@ class Queue(ClosedByWith):
             timeout: Seconds from now after which the ticket ends in `DeadlineExceededError`.
             priority: Higher goes first.
         """
+        return self.submit_for((), args, options, timeout, priority)
+
+    def submit_for(
+        self,
+        requests: Sequence[Request],
+        args: Sequence[Any] | Mapping[str, Any],
+        options: ExecuteOptions | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+    ) -> Ticket:
+        """`submit` on behalf of requests that exist already, such as another process's.
+
+        As with `LoadedExecutable.execute_for`, each gets a record. If there are several, `args` are
+        their batch, which runs by itself. `options` say which tenant it waits as.
+        """
         model = self._scheduler.model
         try:
-            call = Call(model.sample, model.admit(args), options, timeout, priority)
+            call = Call(model.sample, model.admit(args), options, timeout, priority, requests)
             call.common = self._in_common(call)
             kept = call.request.options.non_donatable_input_indices
             arguments.check_kept(call.label, kept, len(args))

@@ -107,7 +107,7 @@ class BatchScheduler:
                     call.alone = True
                     if call.stage is Stage.LAUNCHED:
                         call.has_run = True
-                        call.request.wait_again()
+                        call.members[0].wait_again()
                     self.admission.enqueue(call, Stage.WAITING)
 
     def next_held(self) -> Call | None:

@@ -70,7 +70,7 @@ class QueueThreads:
         executable, args = model.executable(bucket), model.layout.pad(items, bucket)
         if not self._scheduler.commit(calls):
             return None
-        requests, now = [call.request for call in calls], time.monotonic()
+        requests, now = [each for call in calls for each in call.members], time.monotonic()
         try:
             result = executable.execute_for(requests, args)
         except Exception as error:
@@ -104,6 +104,7 @@ class QueueThreads:
             if (timing := launched.result.timing) is not None:
                 start, end = timing[:2]
                 for call in calls:
+                    call.result.timing = timing
                     call.result.times = Times(
                         start - call.request.received_ns, end - start, len(calls)
                     )

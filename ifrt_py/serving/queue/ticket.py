@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
+from ifrt_py.backend import Timing
 from ifrt_py.core import checks
 from ifrt_py.core.errors import CancelledError, DeadlineExceededError
 from ifrt_py.runtime.request import Request
@@ -63,6 +64,18 @@ class Ticket:
     def times(self) -> Times | None:
         """Its queue time and run time, once it has its outputs. None if nobody observes it."""
         return self._slot.times
+
+    @property
+    def timing(self) -> Timing | None:
+        """The same as `ExecuteResult.timing`, for the execution that gave its outputs."""
+        return self._slot.timing
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        """Has `callback` called once it has ended, and after Ctrl-C perhaps twice.
+
+        The queue's lock is held meanwhile, so it should only wake another thread.
+        """
+        self._slot.when_open(callback)
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         import asyncio

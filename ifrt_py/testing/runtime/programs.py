@@ -10,7 +10,6 @@ import functools
 import numpy as np
 
 from ifrt_py import Client, Program, UnavailableError
-from ifrt_py.backend import registry
 from ifrt_py.core.array import HostArray
 
 LENGTH = 16
@@ -20,28 +19,28 @@ _SLOW_SIDE = 256
 _SLOW_STEPS = 24
 
 
-def takes_stablehlo(backend: str) -> bool:
-    return "stablehlo" in registry.find(backend).formats
+def takes_stablehlo(client: Client) -> bool:
+    return "stablehlo" in client.runtime.backend.formats
 
 
 def square_plus(client: Client, *, donate: bool = False, length: int = LENGTH) -> Program:
     """`x * x + y` on two vectors, perhaps with `x` donated."""
-    return _square_plus(takes_stablehlo(client.name), donate, length, "x")
+    return _square_plus(takes_stablehlo(client), donate, length, "x")
 
 
 def look_alike(client: Client) -> Program:
     """`x * y + y`, with the name, the types and the ops of `square_plus`."""
-    return _square_plus(takes_stablehlo(client.name), False, LENGTH, "y")
+    return _square_plus(takes_stablehlo(client), False, LENGTH, "y")
 
 
 def slow(client: Client) -> Program:
     """Multiplies `x` by `step` again and again, so that it is still running when a call returns."""
-    return _slow(takes_stablehlo(client.name))
+    return _slow(takes_stablehlo(client))
 
 
 def unknown_op(client: Client) -> Program:
     """A program that no backend can compile."""
-    if not takes_stablehlo(client.name):
+    if not takes_stablehlo(client):
         return _from_onnx("main (float[2] x) => (float[2] y) { y = nobodys.NoSuchKernel(x) }")
     return Program.from_stablehlo("""
         func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {

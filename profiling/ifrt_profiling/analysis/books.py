@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterable
 
 import attrs
@@ -77,6 +78,7 @@ class Books:
     executions: Column
     writer: Column
     _parent_ids: Column
+    _wire: Column
 
     def __init__(self, store: Store) -> None:
         self.store = store = joined_across_hosts(store)
@@ -117,6 +119,16 @@ class Books:
         parents, ids = self._parent_ids[inner], self._ids[requests]
         places, positions = ranges(parents.searchsorted(ids), parents.searchsorted(ids, "right"))
         return inner[places], positions
+
+    def on_wire(self, requests: Column) -> tuple[Column, Column, Column]:
+        """For each stretch that `requests` spent on the wire: its request's position, and times."""
+        codes = self._wire[requests]
+        positions = np.flatnonzero((codes != NONE) & (codes != self.codes.find(())))
+        edges = [own[: len(own) // 2 * 2] for own in self.codes.decode(codes[positions])]
+        positions = np.repeat(positions, [len(own) // 2 for own in edges])
+        offsets = np.fromiter(itertools.chain.from_iterable(edges), np.int64).reshape(-1, 2)
+        starts, ends = np.sort(offsets).T + self.start[requests[positions]]
+        return positions, starts, ends
 
     @functools.cached_property
     def compiles(self) -> dict[int, list[Compile]]:
@@ -202,6 +214,7 @@ class Books:
             "options": (ends.custom_options, records.custom_options[first]),
             "writer": (ends.writer, records.writer[first]),
             "_parent_ids": (ends.parent_id, np.full(len(first), NONE)),
+            "_wire": (ends.wire, np.full(len(first), NONE)),
             "executions": (ends.executions, np.zeros(len(first), np.int64)),
         }
         order = np.argsort(np.concatenate(joined["start"]), kind="stable")

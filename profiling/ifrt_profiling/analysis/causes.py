@@ -12,8 +12,10 @@ from ifrt_profiling.store.columns import NONE, Column, firsts, grouped, ranges, 
 from ifrt_py import PROFILING_KEY
 
 # A moment that has several causes counts for the last of them here.
-CAUSES = ("host", "unrecorded", "nested", "waiting", "compile", "running")
-_HOST, _UNRECORDED, _NESTED, _WAITING, _COMPILE, _RUNNING = range(len(CAUSES))
+CAUSES = ("host", "unrecorded", "nested", "waiting", "wire", "compile", "running")
+USUAL_CAUSES = ("host", "waiting", "compile", "running")
+"""These are listed even where they took no time."""
+_HOST, _UNRECORDED, _NESTED, _WAITING, _WIRE, _COMPILE, _RUNNING = range(len(CAUSES))
 _HELD = len(CAUSES)  # no cause of its own, but a mark on the waiting that came before a launch
 
 Rivalry: TypeAlias = Literal["same process", "other processes", "prefills"]
@@ -148,6 +150,7 @@ class Causes:
             _UNRECORDED: (everyone, start, np.where(books.missing[requests], end, start)),
             _NESTED: (outer, books.start[inner], books.start[inner] + books.latency[inner]),
             _WAITING: (positions, *waits),
+            _WIRE: books.on_wire(requests),
             _COMPILE: tuple(np.array(compiles, np.int64).reshape(-1, 3).T),
             _RUNNING: (positions, books.run_start[rows], books.run_end[rows]),
             _HELD: (positions, *held),

@@ -4,7 +4,7 @@ import attrs
 import numpy as np
 
 from ifrt_profiling.analysis.books import Books
-from ifrt_profiling.analysis.causes import CAUSES, Causes, Holders, Rivalry
+from ifrt_profiling.analysis.causes import CAUSES, USUAL_CAUSES, Causes, Holders, Rivalry
 from ifrt_profiling.analysis.compile_waits import CompileWait, compile_waits
 from ifrt_profiling.analysis.explanation import Explanation, Holder
 from ifrt_profiling.analysis.host_causes import host_causes
@@ -21,7 +21,7 @@ def explain(books: Books, request: int, by: str) -> Explanation:
     """`by` is the option that names tenants."""
     causes, asked, summary = Causes(books), np.array([request]), books.summary(request)
     times = sorted(zip(CAUSES, causes.parts(asked)[0].tolist(), strict=True), key=lambda p: -p[1])
-    parts = {cause: ns for cause, ns in times if ns or cause not in ("unrecorded", "nested")}
+    parts = {cause: ns for cause, ns in times if ns or cause in USUAL_CAUSES}
     waits = compile_waits(books, request)
     events = [*books.compiles.get(request, ()), *waits]
     causes_of = dict.fromkeys(f"{each.executable}: {each.cause}" for each in events if each.cause)

@@ -40,8 +40,8 @@ class Explanation:
     Attributes:
         request: Its summary.
         parts: Nanoseconds by cause, the longest first, which add up to its latency: `"host"`,
-            `"compile"`, `"waiting"`, `"running"`, `"nested"` for blocks inside it, and
-            `"unrecorded"` if records are missing.
+            `"compile"`, `"waiting"`, `"running"`, `"nested"` for blocks inside it, `"wire"` for
+            the way to a server and back, and `"unrecorded"` if records are missing.
         waited_behind: What in its process had its device while it waited or ran, the longest
             first. Each has `key`, `custom_options`, `ns` and `waiting_ns`.
         slow_ops: If it was sampled, its ops that were slower than in other samples of their

@@ -26,6 +26,7 @@ _PARTS = {
     "unrecorded": "It spent {} on the host, or in executions whose records are not here.",
     "nested": "It spent {} in other requests that it made.",
     "waiting": "It waited {} for the device.",
+    "wire": "It spent {} on the wire, to its server and back.",
     "compile": "It spent {} on compiling and loading.",
     "running": "It ran for {}.",
 }

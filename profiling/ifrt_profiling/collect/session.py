@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 
 from ifrt_profiling.store.store import Entry
 from ifrt_py import ExecutionRecord, Op, extend
@@ -54,20 +54,29 @@ class Session:
 
     def take(self, records: Iterable[ExecutionRecord]) -> list[Entry]:
         """The records with their ops. It lets go of all other ops."""
+        ops_of = self.take_ops()
+        return [Entry(record, ops_of(record.execution_id)) for record in records]
+
+    def take_ops(self) -> Callable[[int | None], tuple[Op, ...]]:
+        """A function that gives an execution's ops by its id. Only that holds them from now on."""
         # A tracer may count what it dropped only as it reads, which `len` makes it do.
         found, self._found = [ops for ops in self._found if len(ops)], []
 
         @functools.cache
-        def ops_of(execution_id: int) -> tuple[Op, ...]:
-            return tuple(op for ops in found for op in ops.get(execution_id, ()))
+        def ops_of(execution_id: int | None) -> tuple[Op, ...]:
+            return tuple(op for ops in found for op in ops.get(execution_id or 0, ()))
 
-        return [Entry(record, ops_of(record.execution_id)) for record in records]
+        return ops_of
 
     def why_blank(self, entry: Entry) -> str | None:
         """If it lacks ops that it should have: a tracer's obstacle, or else `BLANK`."""
         record = entry.record
         if entry.ops or record.error or (number := record.execution_id) is None:
             return None
+        return self.why_no_ops(number)
+
+    def why_no_ops(self, number: int) -> str | None:
+        """The same for an execution that has succeeded and has no ops, by its id."""
         if any(tracer.should_have_ops(number) for tracer in self.tracers):
             return BLANK
         return next(filter(None, (tracer.obstacle(number) for tracer in self.tracers)), None)

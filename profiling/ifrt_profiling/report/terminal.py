@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from ifrt_profiling.analysis.books import OK, STATES, Books
-from ifrt_profiling.analysis.causes import CAUSES, Causes
+from ifrt_profiling.analysis.causes import CAUSES, USUAL_CAUSES, Causes
 from ifrt_profiling.analysis.explain import explain
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import RequestOps
@@ -89,7 +89,7 @@ def _costs(books: Books, by: str, top: int, device_ns: int) -> str:
 
 def _requests(books: Books, requests: Column) -> str:
     parts, keys = Causes(books).parts(requests), books.option(PROFILING_KEY)
-    shown = [i for i, cause in enumerate(CAUSES) if cause != "unrecorded" or parts[:, i].any()]
+    shown = [i for i, cause in enumerate(CAUSES) if cause in USUAL_CAUSES or parts[:, i].any()]
     rows = [
         [
             Labels(books.codes).of(books.codes[keys[request]]),

@@ -105,6 +105,7 @@ class End(_Event, tag_field="event", tag="request"):
     is_revision: bool = False
     process_index: Count = 0
     parent_id: Count | None = None
+    wire: Annotated[tuple[Count, ...], Meta(max_length=512)] = ()
     writer: Count = 0
 
 

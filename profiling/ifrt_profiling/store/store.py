@@ -11,11 +11,12 @@ import numpy as np
 from ifrt_profiling.store import schema
 from ifrt_profiling.store.columns import NONE, Codes, Column, Options, Table, firsts, numbers
 from ifrt_profiling.store.merged_steps import STEPS
+from ifrt_profiling.store.remote_calls import copies_of_remote_calls
 from ifrt_profiling.text import plain_key
 from ifrt_py import PROFILING_KEY, DeviceTime, ExecutionRecord, Op
 from ifrt_py.extend import TOKENS_COUNTER, Event
 
-_CODED = ("executable", "error", "devices", "outcome", "input_shapes")
+_CODED = ("executable", "error", "devices", "outcome", "input_shapes", "wire")
 _FLAGS = ("estimated", "first_run", "is_scope", "is_revision")
 _OPTIONAL = ("execution_id", "request_id", "parent_id")
 _RECORD_COLUMNS = (*schema.PLAIN_RECORD_FIELDS, "writer")
@@ -134,6 +135,7 @@ class Store:
         """Puts the events in order, and keeps one copy of those that came from several files."""
         self._drop_repeated_records()
         self._attach_samples()
+        self._drop_copies_of_remote_calls()
         ends = self.ends
         order = np.lexsort((-ends.latency_ns, ends.request_id))  # a later end replaces an earlier
         ends.keep(order[firsts(ends.request_id[order])])
@@ -270,6 +272,14 @@ class Store:
                     steps.append(row)
                     owners.append(around[0])
         return steps, owners
+
+    def _drop_copies_of_remote_calls(self) -> None:
+        dropped, heirs = copies_of_remote_calls(self.records, self.codes, self.details)
+        for row, heir in heirs.items():
+            if not self.detail(heir).samples:
+                self._add_samples(heir, self.detail(row).samples)
+        if dropped.any():
+            self.records.keep(np.flatnonzero(~dropped))
 
     def _attach_samples(self) -> None:
         samples, self._samples = {(each.id, each.start_ns): each for each in self._samples}, []

@@ -1,0 +1,1 @@
+"""The server of the backend `remote`: workers on a Unix socket."""
