@@ -116,8 +116,9 @@ class Service:
         self._session = onnxruntime.InferenceSession(model, settings)
         self._weights = np.ones((_SIDE, _SIDE), np.float32)
 
-    def run(self, rows: int = _ROWS) -> None:
-        self._session.run(None, {"x": np.ones((rows, _SIDE), np.float32), "w": self._weights})
+    def run(self, x: Any = None) -> None:
+        x = np.ones((_ROWS, _SIDE), np.float32) if x is None else x
+        self._session.run(None, {"x": x, "w": self._weights})
 
     def usual(self, count: int) -> None:
         for _ in range(count):
@@ -237,8 +238,10 @@ class Service:
         return Planted("running", "starved of CPU")
 
     def _larger_inputs(self, key: str, seconds: float) -> Planted:
+        # Outside the request, as filling fresh memory can take longer than the run.
+        x = np.ones((int(seconds * 1500) * _ROWS, _SIDE), np.float32)
         with ifrt.request(key, route="/embed"):
-            self.run(int(seconds * 1500) * _ROWS)
+            self.run(x)
         return Planted("running", "larger inputs")
 
 

@@ -39,6 +39,10 @@ class Ends:
             return "never"
         if not self._is_observing and not self._observe(launch):
             return "with the call"
+        if not (
+            launch.observed or whole.is_held
+        ):  # its end would be this call's, which nobody sees
+            return "with the call"
         self._open.add(whole.request_id)
         return "when told"
 
@@ -46,7 +50,8 @@ class Ends:
         with self._lock:
             try:
                 if not self._is_observing:
-                    extend.subscribe(self._take, extend.client_of(launch))
+                    stream = extend.subscribe(self._take, extend.client_of(launch))
+                    stream.when_closed(self._leave_unfinished)
             except FailedPreconditionError:  # the client has just begun to close
                 return False
             self._is_observing = True
@@ -62,6 +67,10 @@ class Ends:
         if ends:
             self._open.difference_update(end.request_id for end in ends)
             self._connection.tell(*map(_message, ends))
+
+    def _leave_unfinished(self) -> None:
+        if self._open:
+            self._connection.tell(messages.Unfinished(list(self._open)))
 
 
 def _message(end: extend.RequestEnd) -> messages.Ended:

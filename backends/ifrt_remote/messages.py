@@ -138,13 +138,19 @@ class Measure(Numbered):
 
 
 class Cancel(_Message):
-    """Like the next two, it gets no answer."""
+    """Like the next three, it gets no answer."""
 
     call: Count
 
 
 class Release(_Message):
     handles: list[Count]
+
+
+class Unfinished(_Message):
+    """These requests outlast their client, so the server will not hear how they end."""
+
+    request_ids: list[Count]
 
 
 class Ended(_Message):
@@ -166,7 +172,7 @@ class Ended(_Message):
 Question: TypeAlias = (
     Hello | Fork | Put | Fetch | Compile | Open | Bind | Execute | Collect | Measure
 )
-FromWorker: TypeAlias = Question | Cancel | Release | Ended
+FromWorker: TypeAlias = Question | Cancel | Release | Unfinished | Ended
 
 
 # From the server

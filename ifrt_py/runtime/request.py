@@ -189,6 +189,11 @@ class Request:
         return self._state is not _ENDED and not self._is_foreign
 
     @property
+    def is_held(self) -> bool:
+        """Whether a block or a holder says when it ends, and not its last execution."""
+        return self._ended_by is not _LAST_EXECUTION
+
+    @property
     def is_reported(self) -> bool:
         """Whether observers have been given an end of it."""
         return self._is_reported

@@ -1,7 +1,6 @@
 """What every command reads and writes."""
 
 import gzip
-import random
 from pathlib import Path
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import ifrt_py as ifrt
+from damage import crashing_damage
 
 X = np.float32([1, -5, 3])
 
@@ -88,30 +88,6 @@ def test_a_key_is_written_as_its_data(ifrt_command):
 
 
 @pytest.mark.slow
-def test_bytecode_that_crashes_jaxlib_is_an_error(ifrt_command, python):
-    whole, chance = ifrt.Program.load("model.mlir").bytecode, random.Random(0)
-    for index in range(300):
-        data = bytearray(whole)
-        for _ in range(3):
-            data[chance.randrange(32, len(data))] = chance.randrange(256)
-        Path(f"damaged-{index}").write_bytes(data)
-    crashing = python("""
-        import glob, os, resource, signal
-        import ifrt_py as ifrt
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        ifrt.Program.load("model.mlir").text  # imports, once for all the children
-        for path in sorted(glob.glob("damaged-*")):
-            if os.fork() == 0:
-                try:
-                    signal.alarm(1)  # some damage hangs it, which takes the command longer to tell
-                    ifrt.Program.load(path).text
-                finally:
-                    os._exit(0)
-            if os.wait()[1] in (signal.SIGSEGV, signal.SIGABRT):
-                print(path)
-                break
-    """).strip()
-    if not crashing:
-        pytest.skip("this jaxlib survives all of these")
+def test_bytecode_that_crashes_jaxlib_is_an_error(ifrt_command, python, tmp_path):
+    crashing = crashing_damage(ifrt.Program.load("model.mlir").bytecode, python, tmp_path)
     assert "is damaged" in ifrt_command.error(f"inspect {crashing}")

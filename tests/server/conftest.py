@@ -39,7 +39,7 @@ class Served:
             self.process = subprocess.Popen(
                 command, cwd=folder, stdout=subprocess.PIPE, stderr=errors, text=True
             )
-        for _ in range(args.count("--http") + args.count("--grpc")):
+        for _ in range(sum(map(args.count, ("--http", "--grpc", "--socket")))):
             found = re.fullmatch(r"listening on (\w{4})s?://(.*)\n", self.process.stdout.readline())
             assert found, self.errors
             self.addresses[found[1]] = found[2]
@@ -47,6 +47,11 @@ class Served:
     @property
     def errors(self):
         return (self.folder / "errors").read_text()
+
+    def kill(self):
+        self.close = self.process.communicate
+        self.process.kill()
+        self.process.wait()
 
     def close(self):
         with contextlib.ExitStack() as at_last, self.process:

@@ -1,11 +1,15 @@
 """Each reader of outside data: valid inputs to damage, and what must work if it accepts one."""
 
+import contextlib
 import gzip
 import io
 import json
 import os
 import pickle
+import socket
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +18,19 @@ import numpy as np
 import ifrt_profiling
 import ifrt_py as ifrt
 import onnx_models
+import remote_workers
 from ifrt_cli import array_files
 from ifrt_profiling import report
 from ifrt_py.backend.registry import option_sources
 from ifrt_py.runtime import archive
+from ifrt_remote import frames, messages, tensors
+from ifrt_server import errors
 from ifrt_server.inference import grpc_messages, http_messages, parameters
 from ifrt_server.inference.tensors import Port
 
 TESTS = Path(__file__).parent.parent
 X = np.ones((2, 3), np.float32)
+LAST = 987_654_321
 
 
 def model(x):
@@ -186,11 +194,71 @@ def grpc_request(path):
     return [each.SerializeToString() for each in seeds], read
 
 
+def worker_messages(path):
+    """A whole conversation, in which a session must meet only errors that it expects."""
+    row, script = tensors.to_wire(X), remote_workers.Peer(socket.socket(socket.AF_UNIX), False)
+    objects = np.fromiter([[X, None], {"a": 1.0}, np.array(["text"])], object)
+    said = [
+        messages.Open(1, "add"),
+        messages.Put(2, row),
+        messages.Put(3, tensors.to_wire(objects)),
+        messages.Execute(4, *script.call(1, [2, row], [5])),
+        messages.Execute(6, *script.call(1, [5, 5], [7])),
+        messages.Cancel(6),
+        messages.Bind(8, 1, [2], 1),
+        messages.Fetch(9, 3),
+        messages.Fork(10),
+        messages.Collect(11, 1),
+        messages.Measure(12, "memory_stats"),
+        messages.Ended(1, {"k": (1, 2)}, 0, 5, "failed", "no", "add", True, False, None, (0, 3)),
+        messages.Release([2, 5]),
+    ]
+    script.close()
+    running, bugs = contextlib.ExitStack(), []
+    server = remote_workers.inner_server(add=onnx_models.program(onnx_models.ADD))
+    connect = running.enter_context(server)
+
+    def read(data):
+        """Messages are on lines of their own, so that damage does not only break their lengths."""
+        peer, session = connect()
+        with contextlib.closing(peer), mock.patch.object(errors, "message_for_caller", bugs.append):
+            with contextlib.suppress(ConnectionError):
+                for line in data.split(b"\n--\n"):
+                    peer.socket.sendall(len(line).to_bytes(4, "little") + line)
+                peer.socket.sendall(frames.encode(messages.Collect(LAST, 0)))
+            answers = []
+            with contextlib.suppress(EOFError, ConnectionError):
+                while not answers or answers[-1].id not in (0, LAST):
+                    answers.append(peer.read())
+        session.join()
+        assert not bugs, bugs
+        if not answers or answers[-1].id == 0:
+            raise ifrt.DataLossError("the server hung up")
+
+    weakref.finalize(read, running.close)
+    return [b"\n--\n".join(bytes(frames.encode(each)[4:]) for each in said)], read
+
+
+def server_messages(path):
+    def read(data):
+        answer = frames.decode(memoryview(data), messages.Answer)
+        for output in getattr(answer, "outputs", ()):
+            assert isinstance(output, dict) or tensors.from_wire(output).shape == output.shape
+
+    outputs = [tensors.to_wire(X), tensors.to_wire(np.array(["a"], "T")), {"shape": (9, 9)}]
+    said = [
+        messages.Done(1, outputs, messages.Timed(1, 2, {"n": 1}, False), 0, 3),
+        messages.Collected(2, {1: [("a", "b", "cpu:0", 1, 2, 2, "", "")]}, {2: "why"}, 0),
+    ]
+    return [bytes(frames.encode(each)[4:]) for each in said], read
+
+
 READERS = {
     reader.__name__: reader
     for reader in (
         *(saved, ledger, trace, option_file, option_variable, custom_options),
         *(program_text, program_bytecode, onnx_model, arrays, http_request, grpc_request),
+        *(worker_messages, server_messages),
     )
 }
 OURS = [name for name in READERS if name != "program_bytecode"]

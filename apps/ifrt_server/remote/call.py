@@ -1,6 +1,7 @@
 """One call of a worker, from its message to its answer."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -114,9 +115,10 @@ class Call:
                 whole.end(self.error)
 
     def _failed(self, error: ifrt.Error) -> messages.Failed:
-        self.error = error
-        # The worker's runtime names the executable and the key itself.
-        cause = str(error).partition(" failed: ")[2] or str(error)
+        self.error, cause = error, str(error)
+        if self.ticket is not None:  # the worker's runtime names the executable and the key itself
+            name = re.escape(self.runner.executable.name)
+            cause = re.sub(rf"^{name}( \(profiling key .*?\))? failed: ", "", cause)
         return messages.Failed(self.message.id, error.code, messages.as_text(cause))
 
     def _done(self) -> messages.Done:

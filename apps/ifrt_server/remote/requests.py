@@ -39,6 +39,10 @@ class Requests:
             request = ifrt.Request.of_another_process(end.request_id, end.custom_options, began)
         request.end_as_told(end)
 
+    def forget(self, request_ids: list[int]) -> None:
+        for request_id in request_ids:
+            self._open.pop(request_id, None)
+
     def end_all(self) -> None:
         while self._open:
             self._open.popitem()[1].end(worker_gone())

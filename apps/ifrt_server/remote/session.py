@@ -130,6 +130,8 @@ class Session:
                         self.handles.release(handle)
                 case messages.Cancel():
                     self._streams.cancel(message.call)
+                case messages.Unfinished():
+                    self._requests.forget(message.request_ids)
                 case messages.Ended():
                     self._requests.end(message)
                 case _:
