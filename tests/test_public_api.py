@@ -6,7 +6,7 @@ import pytest
 
 PUBLIC = [
     *("ifrt_py", "ifrt_py.backend", "ifrt_py.extend", "ifrt_py.serving", "ifrt_py.testing"),
-    *("ifrt_profiling", "ifrt_xla", "ifrt_xla.distributed"),
+    *("ifrt_profiling", "ifrt_remote", "ifrt_xla", "ifrt_xla.distributed"),
 ]
 PAGES = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
 

@@ -89,12 +89,14 @@ def command(
     """
     try:
         from ifrt_server import running, web
-        from ifrt_server.inference import grpc_service, http_routes
+        from ifrt_server.inference import http_routes
         from ifrt_server.inference.model import Model
         from ifrt_server.inference.repository import Repository
         from ifrt_server.remote import listener, runners, socket_file
         from ifrt_server.server import Server, Settings
 
+        if grpc is not None:
+            from ifrt_server.inference import grpc_service
         if checkpoints:  # this imports jax
             from ifrt_server.openai import routes as openai
     except ImportError as missing:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import uvicorn
 
+from ifrt_py.system.heap import release_free_memory
 from ifrt_server.server import MAX_CONNECTIONS, Settings
 
 _GRACE_SECONDS = 5  # beyond the longest that a request gets
@@ -83,6 +84,7 @@ def run(listeners: Sequence[Listener], settings: Settings, say: Callable[[str], 
             seconds = settings.timeout + _GRACE_SECONDS
             await asyncio.gather(*(listener.stop(seconds) for listener in started))
 
+    release_free_memory()  # what loading and checking the models took
     gc.freeze()  # or each full collection walks all of JAX, and stalls every request
     # With a `log_config`, this would turn uvicorn's log of each request on again.
     new_loop = uvicorn.Config(None, log_config=None).get_loop_factory()  # type: ignore[arg-type]

@@ -56,6 +56,11 @@ class Reader:
             raise _too_large(limit)
         return self._take(size)
 
+    @property
+    def has_more(self) -> bool:
+        """Whether some of the next frame has been read already."""
+        return bool(self._unread)
+
     def _take(self, size: int) -> memoryview:
         if not self._unread and 0 < size <= _PIECE:
             self._unread = memoryview(self._source.recv(_PIECE))

@@ -84,7 +84,7 @@ class Launch(Protocol):
 
     @property
     def is_scheduled(self) -> bool:
-        """Whether a queue has launched it, with `execute_for`."""
+        """Whether a queue has launched it, with `execute_for`, and may want to stop it."""
 
     def option(self, name: str) -> Any:
         """A backend option's value. All reads in one execution see one consistent set."""

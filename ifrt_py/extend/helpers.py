@@ -10,6 +10,7 @@ from ifrt_py.core.memory import append_memory_stats
 from ifrt_py.core.tables import printable, table_text
 from ifrt_py.system import files, protobuf, reentry
 from ifrt_py.system.files import OWNER_ONLY, FilePath
+from ifrt_py.system.heap import release_free_memory
 from ifrt_py.system.once import once
 from ifrt_py.system.threads import OwnThread
 
@@ -29,5 +30,6 @@ __all__ = [
     "printable",
     "protobuf",
     "reentry",
+    "release_free_memory",
     "table_text",
 ]

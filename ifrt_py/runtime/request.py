@@ -25,6 +25,8 @@ REQUEST: "contextvars.ContextVar[Request | None]" = contextvars.ContextVar(
     "ifrt_request", default=None
 )
 """The request that this thread or task works for, if it has one."""
+CALLER_WAITS = contextvars.ContextVar("ifrt_caller_waits", default=False)
+"""Set while a queue launches on the thread of a caller who will sit a short run out."""
 
 
 class State(enum.Enum):

@@ -43,6 +43,10 @@ class ExecuteResult:
         self._execution.wait(timeout, self.outputs)
         return self.outputs
 
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._execution.poll(self.outputs)
+
     @property
     def timing(self) -> Timing | None:
         """When it ran, as its record will say. None until it has ended, or if unobserved."""

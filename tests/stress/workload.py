@@ -15,6 +15,7 @@ import ifrt_py as ifrt
 import ifrt_xla
 from ifrt_py import serving
 from stress.books import Books, key_of
+from stress.workers import RemoteWorkers
 
 MATRIX = np.eye(48, dtype=np.float32)
 SCALAR = np.zeros((), np.int32)
@@ -81,6 +82,7 @@ class Workload:
         fair, batching = serving.FairShare(by="number"), serving.Batching()
         self._batched = enter(serving.Queue(buckets.bind(ROW, ROW), batching=batching, fair=fair))
         self._queued = enter(serving.Queue(self._spin, max_in_flight=1, fair=fair))
+        self.workers = enter(contextlib.closing(RemoteWorkers(folder)))
         self._versions = itertools.count(1)
         self._profiler = threading.Lock()  # XLA allows one at a time
 
@@ -89,12 +91,13 @@ class Workload:
             *(self.execute, self.donate, self.read_options, self.fail, self.wait_briefly),
             *(self.run_tasks, self.cancel_and_time_out, self.batch, self.swap_weights),
             *(self.trace, self.sample, self.save_and_load, self.run_plain_jax, self.change_threads),
-            *(self.reuse_arrays, self.explain),
+            *(self.reuse_arrays, self.explain, self.workers.come_and_go, self.workers.be_killed),
         ]
 
     def flush(self):
         for subscription in self._subscriptions:
             subscription.flush()
+        self.workers.check()
 
     def close(self):
         self._stack.close()

@@ -22,6 +22,8 @@ from ifrt_server.server import Server
 VERSION = "1"
 """The only version of each model."""
 
+_SMALL_BYTES = 64 * 1024  # the event loop can afford to launch so much itself
+
 
 class Query(NamedTuple):
     """An inference request. With no `outputs`, it asks for all."""
@@ -99,7 +101,11 @@ class Model:
         request.add_options(options)
 
         args, wanted = self._arguments(query.inputs), self._wanted(query.outputs)
-        ticket = self.queue.submit(args, None, self._server.settings.timeout, given.priority)
+        timeout, is_small = (
+            self._server.settings.timeout,
+            sum(a.nbytes for a in args) <= _SMALL_BYTES,
+        )
+        ticket = self.queue.submit_for((), args, None, timeout, given.priority, here=is_small)
         outputs = dict(zip(self._outputs, await _result(ticket, given.patience), strict=True))
         found = [(port, port.stand_in(arguments.to_host(outputs[port.name]))) for port in wanted]
 

@@ -1,5 +1,6 @@
 """One call of a worker, from its message to its answer."""
 
+import functools
 import math
 import re
 import time
@@ -75,7 +76,7 @@ class Call:
             )
         ]
 
-    def submit(self, requests: Sequence[ifrt.Request]) -> serving.Ticket:
+    def submit(self, requests: Sequence[ifrt.Request], *, here: bool) -> serving.Ticket:
         message, runner = self.message, self.runner
         for value in self.inputs:
             if value.error is not None:
@@ -89,7 +90,7 @@ class Call:
             options = ifrt.ExecuteOptions(custom_options=common_options(self._options))
         seconds = max(message.deadline - time.monotonic(), 0)
         timeout = None if seconds == math.inf else seconds
-        submit = runner.queue.submit_for
+        submit = functools.partial(runner.queue.submit_for, here=here)
         self.ticket = requests[0].run(submit, requests, args, options, timeout, message.priority)
         return self.ticket
 

@@ -10,7 +10,8 @@ from ifrt_py.system.workers import Workers
 from ifrt_remote import frames, messages
 from ifrt_server.remote.profiler import Profiler
 from ifrt_server.remote.runners import Runners
-from ifrt_server.remote.session import MAX_QUESTIONS, Session, Shared
+from ifrt_server.remote.session import Session, Shared
+from ifrt_server.remote.writer import MAX_QUESTIONS
 from ifrt_server.server import Server
 
 MAX_WORKERS = 512
@@ -24,7 +25,7 @@ class SocketListener:
     def __init__(self, server: Server, runners: Runners, bound: socket.socket) -> None:
         slow_work = Workers("ifrt-session-work", MAX_WORKERS, max_depth=MAX_QUESTIONS + 1)
         self._shared = Shared(server, runners, Profiler(), slow_work, {})
-        self._socket, self._sessions = bound, set[Session]()
+        self._socket, self._sessions = bound, dict[socket.socket, Session | None]()
         server.callback(self._shared.profiler.close)
 
     async def start(self) -> str:
@@ -38,7 +39,7 @@ class SocketListener:
         self._socket.close()
         deadline = time.monotonic() + seconds
         while self._sessions:
-            for session in self._sessions.copy():
+            for session in filter(None, list(self._sessions.values())):
                 session.is_draining = True
                 if session.is_idle or time.monotonic() > deadline:
                     session.hang_up()
@@ -62,20 +63,22 @@ class SocketListener:
             return _turn_away(
                 peer, f"it has {MAX_WORKERS} clients; close those that are not in use"
             )
-        self._sessions.add(session := Session(peer, self._shared))
+        self._sessions[peer] = None
         try:
             threading.Thread(
-                target=self._run, args=[session], name="ifrt-session", daemon=True
+                target=self._run, args=[peer], name="ifrt-session", daemon=True
             ).start()
         except RuntimeError:
-            self._sessions.remove(session)
+            del self._sessions[peer]
             _turn_away(peer, "it cannot start a thread")
 
-    def _run(self, session: Session) -> None:
+    def _run(self, peer: socket.socket) -> None:
         try:
+            self._sessions[peer] = session = Session(peer, self._shared)
             session.run()
         finally:
-            self._sessions.remove(session)
+            peer.close()
+            del self._sessions[peer]
 
 
 def _turn_away(peer: socket.socket, reason: str) -> None:

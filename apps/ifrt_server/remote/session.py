@@ -1,9 +1,6 @@
 """One worker's connection: what it asks, what it holds, and the bounds on both."""
 
-import contextlib
 import functools
-import logging
-import queue
 import secrets
 import socket
 import threading
@@ -12,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ifrt_py as ifrt
+from ifrt_py.system.heap import release_free_memory
 from ifrt_py.system.workers import Workers
 from ifrt_remote import frames, messages, served, tensors
 from ifrt_remote.connection import PATIENCE_SECONDS
-from ifrt_server.errors import as_error
 from ifrt_server.remote.call import Call
 from ifrt_server.remote.handles import Handles
 from ifrt_server.remote.profiler import Profiler, Traces
@@ -23,10 +20,9 @@ from ifrt_server.remote.requests import Requests, worker_gone
 from ifrt_server.remote.runners import Runner, Runners
 from ifrt_server.remote.streams import Streams
 from ifrt_server.remote.values import Value
+from ifrt_server.remote.writer import Writer, failed
 from ifrt_server.server import Server
 
-MAX_QUESTIONS = 4 * messages.MAX_CALLS
-"""That a connection has asked, and whose answers it has not read."""
 MAX_FORKS = 16
 
 _HELLO_BYTES = 4096
@@ -56,57 +52,43 @@ class Session:
     """
 
     def __init__(self, peer: socket.socket, shared: Shared) -> None:
-        self._socket, self._shared = peer, shared
+        self._socket, self._reader, self._shared = peer, frames.Reader(peer), shared
         self.handles, self.traces = Handles(), Traces(shared.profiler)
-        self._requests, self._streams = Requests(), Streams(self)
-        self._lock = threading.Lock()
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._questions: dict[int, int] = {}  # the bytes of each, until its answer is sent
-        self._question_bytes, self._tokens = 0, list[bytes]()
-        self._answered_at, self.is_draining = 0.0, False
+        self._writer = Writer(peer, lock := threading.Lock())
+        self.later, self.answer, self.hang_up = (
+            self._writer.later,
+            self._writer.answer,
+            self._writer.hang_up,
+        )
+        self._lock, self._requests, self._streams = lock, Requests(), Streams(self)
+        self._tokens, self.is_draining = list[bytes](), False
 
     def run(self) -> None:
         """Reads until the peer is gone, and then frees all that it held."""
-        writer = threading.Thread(target=self._write, name="ifrt-session-write", daemon=True)
         try:
-            writer.start()
-            reader = frames.Reader(self._socket)
-            self._greet(reader)
+            self._greet()
             while True:
-                self._take(reader.next_frame())
+                self._take(self._reader.next_frame())
         except (OSError, EOFError):
             self.hang_up()
         except Exception as error:
-            self._jobs.put(functools.partial(self._send, _failed(0, error)))
+            with self._lock:
+                self.answer(failed(0, error))
         finally:
             self._free_all()
-            self._jobs.put(None)
-            with contextlib.suppress(RuntimeError):  # it could not be started
-                writer.join(1)
-                self.hang_up()
-                writer.join()
+            self._writer.close()
             self._socket.close()
-
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
 
     @property
     def is_idle(self) -> bool:
-        is_quiet = time.monotonic() - self._answered_at > _QUIET_SECONDS
-        return is_quiet and not self._questions and not len(self._requests)
-
-    def later(self, job: Callable[[], object]) -> None:
-        self._jobs.put(functools.partial(self._locked, job))
-
-    def answer(self, number: int, make: Callable[[], messages.Answer]) -> None:
-        self._jobs.put(functools.partial(self._send_answer, number, make))
+        is_quiet = time.monotonic() - self._writer.answered_at > _QUIET_SECONDS
+        return is_quiet and not self._writer.questions and not len(self._requests)
 
     # The reading thread
 
-    def _greet(self, reader: frames.Reader) -> None:
+    def _greet(self) -> None:
         self._socket.settimeout(PATIENCE_SECONDS)
-        hello = frames.decode(reader.next_frame(_HELLO_BYTES), messages.Hello)
+        hello = frames.decode(self._reader.next_frame(_HELLO_BYTES), messages.Hello)
         self._socket.settimeout(None)
         (oldest, newest), (own_oldest, own_newest) = hello.versions, messages.VERSIONS
         if (version := min(newest, own_newest)) < max(oldest, own_oldest):
@@ -118,8 +100,8 @@ class Session:
             if (inherited := self._shared.inheritances.pop(hello.token, None)) is None:
                 raise ifrt.NotFoundError("no connection has left its handles to this one")
             self.handles = inherited
-        welcome = messages.Welcome(hello.id, version, self._shared.runners.formats)
-        self._jobs.put(functools.partial(self._send, welcome))
+        with self._lock:
+            self.answer(messages.Welcome(hello.id, version, self._shared.runners.formats))
 
     def _take(self, frame: memoryview) -> None:
         message = frames.decode(frame, messages.FromWorker)
@@ -135,23 +117,15 @@ class Session:
                 case messages.Ended():
                     self._requests.end(message)
                 case _:
-                    self._note_question(message.id, len(frame))
+                    self._writer.expect(message.id, len(frame))
                     try:
                         slow_part = self._begin(message)
                     except Exception as error:
-                        self._refuse(message.id, error)
+                        self.answer(failed(message.id, error))
                     else:
                         if slow_part is not None:
                             work = functools.partial(self._do_slow_part, message.id, slow_part)
                             self._shared.slow_work.submit(self, work)
-
-    def _note_question(self, number: int, size: int) -> None:
-        if not number or number in self._questions:
-            raise ifrt.InvalidArgumentError(f"a question cannot have the id {number}")
-        if len(self._questions) >= MAX_QUESTIONS:
-            raise ifrt.ResourceExhaustedError(f"this client has {MAX_QUESTIONS:,} answers unread")
-        self._questions[number] = size
-        self._question_bytes += size
 
     def _begin(self, question: Any) -> Callable[[], messages.Answer] | None:
         """Does what depends on the order of messages. It may give the rest of the work."""
@@ -160,25 +134,27 @@ class Session:
             case messages.Execute():
                 is_late = self.is_draining and not any(map(self._requests.has, question.members))
                 call = Call(question, self._requests)
-                self._streams.add(call, _refuse_as_stopping if is_late else self._check_memory)
+                check = _refuse_as_stopping if is_late else self._check_memory
+                is_alone = len(self._writer.questions) == 1 and not self._reader.has_more
+                self._streams.add(call, check, is_alone=is_alone)
             case messages.Put():
                 self._check_memory()
                 handles.add(number, Value.of(question.tensor))
-                self.answer(number, lambda: messages.Made(number))
+                self.answer(messages.Made(number))
             case messages.Fetch():
                 value = handles.get(question.array, Value)
                 if not value.is_open:
                     raise ifrt.FailedPreconditionError("the array has not been computed yet")
                 value.readers += 1
-                self.answer(number, functools.partial(self._fetch, number, value))
+                self._writer.answer_with(number, functools.partial(self._fetch, number, value))
             case messages.Open():
                 program, runner = runners.named(question.name)
                 handles.add(number, runner)
                 signature = served.signature_to_wire(program.signature)
-                self.answer(number, lambda: messages.Opened(number, program.fingerprint, signature))
+                self.answer(messages.Opened(number, program.fingerprint, signature))
             case messages.Fork():
                 token = self._leave_handles()
-                self.answer(number, lambda: messages.Forked(number, token))
+                self.answer(messages.Forked(number, token))
             case messages.Compile():
                 self._check_memory()
                 handles.add(number, None)
@@ -197,9 +173,7 @@ class Session:
             case messages.Collect():
                 return self.traces.take(question.trace, number)
             case messages.Measure(executable=None):
-                self.answer(
-                    number, lambda: messages.Measured(number, self._shared.server.memory_stats())
-                )
+                self.answer(messages.Measured(number, self._shared.server.memory_stats()))
             case messages.Measure(executable=int(handle)):
                 measure = getattr(handles.get(handle, Runner).executable, question.figures)
                 return lambda: messages.Measured(number, dict(measure()))
@@ -208,7 +182,7 @@ class Session:
         return None
 
     def _check_memory(self) -> None:
-        if self.handles.bytes + self._question_bytes > (
+        if self.handles.bytes + self._writer.question_bytes > (
             limit := self._shared.server.settings.worker_bytes
         ):
             raise ifrt.ResourceExhaustedError(
@@ -225,10 +199,6 @@ class Session:
         inheritances[token] = self.handles.copy()
         return token
 
-    def _refuse(self, number: int, error: Exception) -> None:
-        failed = _failed(number, error)
-        self.answer(number, lambda: failed)
-
     def _free_all(self) -> None:
         with self._lock:
             self._streams.fail_all(worker_gone())
@@ -239,6 +209,7 @@ class Session:
             self.traces = Traces(self._shared.profiler)
         if was_tracing:
             self._shared.profiler.stop()
+        release_free_memory()
 
     # The threads for slow work
 
@@ -246,8 +217,10 @@ class Session:
         try:
             made = make()
         except Exception as error:
-            made = _failed(number, error)
-        self.answer(number, lambda: made)
+            made = failed(number, error)
+        with self._lock:
+            self.answer(made)
+        release_free_memory()
 
     def _compile(self, question: messages.Compile) -> messages.Made:
         runner = self._shared.runners.compile(question.program, question.compiler_options)
@@ -268,43 +241,9 @@ class Session:
 
     # The writing thread
 
-    def _write(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            try:
-                job()
-            except Exception:
-                logging.getLogger("ifrt_server").exception("a worker's connection failed")
-                self.hang_up()
-            del job  # it may hold a large array
-
-    def _locked(self, job: Callable[[], object]) -> None:
-        with self._lock:
-            job()
-
     def _fetch(self, number: int, value: Value) -> messages.Fetched:
         self.later(value.note_read)  # once the answer, which shares its memory, has been sent
         return messages.Fetched(number, tensors.to_wire(value.on_host()))
-
-    def _send_answer(self, number: int, make: Callable[[], messages.Answer]) -> None:
-        try:
-            frame = frames.encode(make())
-        except Exception as error:
-            frame = frames.encode(_failed(number, error))
-        with self._lock:  # first, as the worker may ask again as soon as it has this
-            self._question_bytes -= self._questions[number]
-            self._answered_at, self._questions[number] = time.monotonic(), 0
-        with contextlib.suppress(OSError):  # the reading thread finds that the peer is gone
-            self._socket.sendall(frame)
-        self._questions.pop(number)
-
-    def _send(self, message: messages.Answer) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.sendall(frames.encode(message))
-
-
-def _failed(number: int, cause: Exception) -> messages.Failed:
-    error = as_error(cause)
-    return messages.Failed(number, error.code, messages.as_text(str(error)))
 
 
 def _refuse_as_stopping() -> None:

@@ -24,8 +24,8 @@ class Worker(Protocol):
     def later(self, job: Callable[[], object]) -> None:
         """Has `job` called under the session's lock. It does not block."""
 
-    def answer(self, number: int, make: Callable[[], messages.Answer]) -> None:
-        """Has what `make` gives or raises sent, after the earlier answers."""
+    def answer(self, answer: messages.Answer) -> None:
+        """Has it sent after the earlier answers. It does not block."""
 
 
 class _Stream:
@@ -47,8 +47,11 @@ class Streams:
         self._streams: dict[tuple[int, int], _Stream] = {}
         self._calls: dict[int, Call] = {}
 
-    def add(self, call: Call, check: Callable[[], object]) -> None:
-        """`check` may refuse it, once it has its handles."""
+    def add(self, call: Call, check: Callable[[], object], *, is_alone: bool) -> None:
+        """`check` may refuse it, once it has its handles.
+
+        If it `is_alone`, its worker has nothing else for this thread to do, so it may run here.
+        """
         self._calls[call.message.id] = call
         try:
             call.take_handles(self._worker.handles)
@@ -59,7 +62,9 @@ class Streams:
         key = _stream_of(call)
         stream = self._streams.get(key) or self._streams.setdefault(key, _Stream())
         stream.waiting.append(call)
-        self._advance(key)
+        self._advance(key, here=is_alone)
+        if is_alone:
+            self._collect(call.message.id)
 
     def cancel(self, number: int) -> None:
         if (call := self._calls.get(number)) is None:
@@ -81,7 +86,7 @@ class Streams:
                 call.end_requests()
         self._streams.clear()
 
-    def _advance(self, key: tuple[int, int]) -> None:
+    def _advance(self, key: tuple[int, int], *, here: bool = False) -> None:
         if (stream := self._streams.get(key)) is None:
             return
         waiting, submitted = stream.waiting, stream.submitted
@@ -89,7 +94,7 @@ class Streams:
             if (call := submitted.popleft()).error is None:
                 self._answer(call)
         while waiting and (waiting[0].answer or self._can_go(key, stream, waiting[0])):
-            if not (call := waiting.popleft()).answer and self._submit(call):
+            if not (call := waiting.popleft()).answer and self._submit(call, here):
                 submitted.append(call)
                 stream.runner = call.runner
         if not waiting and not submitted:
@@ -107,18 +112,18 @@ class Streams:
         stream.waits_for = None
         return True
 
-    def _submit(self, call: Call) -> bool:
+    def _submit(self, call: Call, here: bool) -> bool:
         try:
             requests = call.requests()
             if trace := call.message.trace:
                 self._worker.traces.want(trace, call.message.id, requests[0])
-            ticket = call.submit(requests)
+            ticket = call.submit(requests, here=here)
         except Exception as error:
             self._end(call, as_error(error))
             return False
-        ticket.when_done(
-            functools.partial(self._worker.later, functools.partial(self._collect, call.message.id))
-        )
+        if not (here and ticket.done()):
+            collect = functools.partial(self._collect, call.message.id)
+            ticket.when_done(functools.partial(self._worker.later, collect))
         return True
 
     def _collect(self, number: int) -> None:
@@ -150,7 +155,7 @@ class Streams:
         if isinstance(answer, messages.Done):
             answer.answered_ns = time.monotonic_ns()
         call.end_requests()
-        self._worker.answer(answer.id, lambda: answer)
+        self._worker.answer(answer)
 
 
 def _stream_of(call: Call) -> tuple[int, int]:

@@ -9,7 +9,6 @@ import numpy as np
 
 import ifrt_py as ifrt
 from ifrt_py.core import arguments
-from ifrt_py.runtime.execution.packed_array import PackedArray
 from ifrt_py.system.latch import Latch
 from ifrt_remote import tensors
 
@@ -70,7 +69,7 @@ class Value(Latch):
     def for_call(self, client: ifrt.Client, *, keep_there: bool) -> Any:
         """The array as `client` takes it. With `keep_there`, later calls need no copy."""
         array = self._computed()
-        if self._holder is not client or isinstance(array, PackedArray):
+        if not client.runtime.backend.owns(array):  # it may be packed, or another backend's
             array = np.asarray(array)
         if keep_there and type(self.array) is np.ndarray and not array.dtype.hasobject:
             self.array = array = client.put(array)

@@ -32,7 +32,7 @@ from ifrt_py.core.record import Shapes
 from ifrt_py.runtime.execution.inbox import Inbox
 from ifrt_py.runtime.execution.info import ExecutableInfo
 from ifrt_py.runtime.ids import next_id
-from ifrt_py.runtime.request import REQUEST, Request, Step
+from ifrt_py.runtime.request import CALLER_WAITS, REQUEST, Request, Step
 from ifrt_py.system.latch import Latch
 from ifrt_py.system.workers import Workers
 
@@ -284,7 +284,7 @@ class Execution:
 
     @property
     def is_scheduled(self) -> bool:
-        return self.batch is not None
+        return self.batch is not None and not CALLER_WAITS.get()
 
     @property
     def members(self) -> tuple[CustomOptions, ...]:

@@ -179,14 +179,14 @@ class Admission(Generic[Queued]):
         return self._tenants is not None and self._tenants.is_ahead(request)
 
     def enqueue(self, request: Queued, stage: Stage) -> None:
-        """Puts an open request in line, or back in line."""
+        """Puts an open request in line, or back in line. One that is `TAKEN` wakes nobody."""
         request.stage = stage
         self.backlog.add(request)
         if self._tenants is not None:
             self._tenants.add(request)
         if stage is Stage.HELD:
             self.has_held.notify_all()
-        elif len(self.places) < self.max_in_flight:
+        elif stage is Stage.WAITING and len(self.places) < self.max_in_flight:
             self.launchable.notify_all()
 
     def dequeue(self, request: Queued) -> None:

@@ -73,7 +73,7 @@ class Queue(ClosedByWith):
         )
         self._scheduler = BatchScheduler(self._admission, model, batching)
         self._in_common = in_common(model, batching)
-        threads = QueueThreads(self._scheduler, to_host)
+        self._threads = threads = QueueThreads(self._scheduler, to_host)
         self._lifetime = Lifetime(self, self._admission, "ifrt-queue", threads.launch_all)
 
     def submit(
@@ -102,11 +102,16 @@ class Queue(ClosedByWith):
         options: ExecuteOptions | None = None,
         timeout: float | None = None,
         priority: int = 0,
+        *,
+        here: bool = False,
     ) -> Ticket:
         """`submit` on behalf of requests that exist already, such as another process's.
 
         As with `LoadedExecutable.execute_for`, each gets a record. If there are several, `args` are
         their batch, which runs by itself. `options` say which tenant it waits as.
+
+        With `here`, an idle queue launches it on this thread, and a run that the backend knows to
+        be short may have ended on return. That spares it up to four changes of thread.
         """
         model = self._scheduler.model
         try:
@@ -114,10 +119,16 @@ class Queue(ClosedByWith):
             call.common = self._in_common(call)
             kept = call.request.options.non_donatable_input_indices
             arguments.check_kept(call.label, kept, len(args))
-            self._admission.add(call, Stage.HELD if model.on_device(call.item) else Stage.WAITING)
+            stage, taken = Stage.HELD if model.on_device(call.item) else Stage.WAITING, []
+            if here and stage is Stage.WAITING:
+                taken = self._scheduler.add_and_take(call)
+            else:
+                self._admission.add(call, stage)
         except Exception as error:
             model.sample._record_refusal(options, error)
             raise
+        if taken:
+            self._threads.launch_here(taken)
         withdraw = functools.partial(self._admission.cancel, call.id)
         return Ticket(call.label, call.result, withdraw, call.request)
 

@@ -42,10 +42,23 @@ class BatchScheduler:
                         call.needs, call.held_since_ns = bucket, time.monotonic_ns()
                         admission.enqueue(call, Stage.HELD)
                 if calls[0].stage is Stage.TAKEN:
-                    admission.places.add(id(calls))
-                    admission.begin_charge(calls)
-                    return calls
+                    return self._placed(calls)
             return []
+
+    def add_and_take(self, call: Call) -> list[Call]:
+        """Admits a call. If `take` would give it next, this does, and no thread is woken."""
+        admission, model = self.admission, self.model
+        with admission.lock:
+            is_idle = not admission.places and not admission.backlog
+            if not (is_idle and model.is_ready(model.layout.bucket_of([call.item]))):
+                admission.add(call)
+                return []
+            admission.add(call, Stage.TAKEN)
+            must_yield = admission.should_yield(call)
+            admission.dequeue(call)
+            if must_yield:
+                admission.enqueue(call, Stage.WAITING)
+            return [] if must_yield else self._placed([call])
 
     def commit(self, calls: Sequence[Call]) -> bool:
         """The point of no return. If a call was withdrawn meanwhile, the others go back in line."""
@@ -127,6 +140,11 @@ class BatchScheduler:
                 call.stage = Stage.WAITING
                 call.note_wait_for_compile()
                 self.admission.launchable.notify_all()
+
+    def _placed(self, calls: list[Call]) -> list[Call]:
+        self.admission.places.add(id(calls))
+        self.admission.begin_charge(calls)
+        return calls
 
     def _choose(self) -> tuple[list[Call], float]:
         """The best next batch, and for how many seconds it should still wait."""

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from ifrt_py.core.errors import Error, ExecutionError, ResourceExhaustedError
+from ifrt_py.runtime.request import CALLER_WAITS
 from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.admission.lifetime import start_thread
 from ifrt_py.serving.admission.queued_request import Times
@@ -45,22 +46,34 @@ class QueueThreads:
         for thread in (self._preparer, *self._finishers):
             thread.join()
 
+    def launch_here(self, calls: Sequence[Call]) -> None:
+        """On the caller's thread, which also finishes them if they ran inside the launch."""
+        token = CALLER_WAITS.set(True)
+        try:
+            self._launch_or_fail(calls)
+        finally:
+            CALLER_WAITS.reset(token)
+
     # Each step is a call of its own, so that an idle thread holds no request's data.
 
     def _launch_next(self) -> bool:
-        if not (calls := self._scheduler.take()):
-            return False
+        if calls := self._scheduler.take():
+            self._launch_or_fail(calls)
+        return bool(calls)
+
+    def _launch_or_fail(self, calls: Sequence[Call]) -> None:
         try:
             launched = self._launch(calls)
         except BaseException as error:
             self._scheduler.release(calls)
             self._scheduler.fail(calls, _as_error(calls, error))
-            return True
+            return
         if launched is None:
             self._scheduler.release(calls)
+        elif CALLER_WAITS.get() and launched.result.done():
+            self._finish(launched)
         else:
             self._launched.put(launched)
-        return True
 
     def _launch(self, calls: Sequence[Call]) -> _Launched | None:
         if len(self._finishers) < len(self._scheduler.admission.places):

@@ -1,7 +1,5 @@
 """The bounds on the memory and the time of a sampler's session."""
 
-import contextlib
-import ctypes
 import mmap
 import threading
 import time
@@ -11,7 +9,7 @@ from typing import NamedTuple
 
 from ifrt_profiling.collect.session import Session
 from ifrt_py import ExecutionRecord
-from ifrt_py.extend.helpers import OwnThread
+from ifrt_py.extend.helpers import OwnThread, release_free_memory
 
 ADMIT_SECONDS = 5.0
 MAX_SECONDS = 60.0
@@ -68,8 +66,7 @@ class Sampling:
                 on_limit(self)
         if self.reason is not None:
             # Memory that is free but resident would hide the next session's growth.
-            with contextlib.suppress(AttributeError):
-                ctypes.CDLL(None).malloc_trim(0)
+            release_free_memory()
 
     def _has_grown(self) -> bool:
         # A tracer knows how much of the growth may be programs' own buffers.

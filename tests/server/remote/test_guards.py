@@ -13,7 +13,7 @@ import ifrt_remote
 from damage import crashing_damage
 from ifrt_py.runtime.archive import Archive
 from ifrt_remote import messages, tensors
-from ifrt_server.remote import handles, session
+from ifrt_server.remote import handles, writer
 from ifrt_server.remote.socket_file import listening_at
 from remote_workers import Peer, inner_server
 
@@ -59,7 +59,7 @@ def test_a_silent_peer_and_one_that_reads_nothing_stall_nobody(peer, client):
         deaf.send(messages.Execute, *deaf.call(model, [ROW], [10**6 + number, 10**7 + number]))
     assert_it_serves(client)
     with pytest.raises(ConnectionError):
-        for _ in range(1000 * session.MAX_QUESTIONS):
+        for _ in range(1000 * writer.MAX_QUESTIONS):
             deaf.send(messages.Fetch, large)
     assert_it_serves(client)
 
