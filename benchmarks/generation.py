@@ -1,8 +1,7 @@
-"""SmolLM2-135M on an `Engine`, beside one request at a time, `jax.jit` and llama.cpp."""
+"""SmolLM2-135M on an `Engine`, beside one request at a time and `jax.jit`."""
 
 import functools
 import itertools
-import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,7 @@ import numpy as np
 import ifrt_profiling
 import ifrt_py as ifrt
 from benchmarks.harness import Row, interleave, ratio_row, timed
-from benchmarks.llama_cpp_peer import REPOSITORY, llama_server
+from benchmarks.llama_cpp_peer import REPOSITORY
 from ifrt_py import serving
 from ifrt_server.models import chat_checkpoint
 
@@ -50,7 +49,6 @@ def rows() -> Iterator[Row]:
 
         yield against_one(generate, long_replies, "prompts 16-64, replies 64-192")
         yield against_one(generate, long_prompts, "prompts 16-128, replies 32-160")
-        yield from against_llama_cpp(loaded, generate, text)
         yield alone(loaded, generate, text[:32])
         yield longest_gap(engine, text)
         yield from books(client, generate, long_prompts)
@@ -74,28 +72,6 @@ def against_one(generate: Generate, work: Work, name: str) -> Row:
     together = functools.partial(tokens_a_second, generate, work, SLOTS)
     apart = functools.partial(tokens_a_second, generate, work[::8], 1)
     return rates(f"{SLOTS} at once / one at a time; {name}", together, apart, 4)
-
-
-def against_llama_cpp(
-    loaded: chat_checkpoint.Checkpoint, generate: Generate, text: Sequence[int]
-) -> Iterator[Row]:
-    """No two prompts begin alike, or the peer would skip what it has kept of an earlier one."""
-    title = "float32 / llama.cpp at its defaults, BF16"
-    if (command := shutil.which("llama-server")) is None:
-        yield Row(title, "not measured: llama-server is not on the PATH")
-        return
-    first_tokens = itertools.count(1000)
-
-    def rate(each: Generate, at_once: int) -> float:
-        work = [([next(first_tokens), *text[1:64]], 64) for _ in range(max(at_once, 2))]
-        return tokens_a_second(each, work, at_once)
-
-    with llama_server(command, loaded, SLOTS, CONTEXT) as peer:
-        # After many repeats, no end token comes, which only the peer would skip, and no near tie.
-        assert peer(text[:256], 16) == generate(text[:256], 16), "it has another model"
-        for at_once in (1, SLOTS):
-            ours, theirs = (functools.partial(rate, each, at_once) for each in (generate, peer))
-            yield rates(f"{at_once} at once, prompts and replies of 64; {title}", ours, theirs, 1)
 
 
 def alone(loaded: chat_checkpoint.Checkpoint, generate: Generate, prompt: Sequence[int]) -> Row:

@@ -1,5 +1,8 @@
-"""The chat model on llama.cpp's server as its users run it: the checkpoint's own BF16 weights, and
-its default cache, attention, threads and sampling. Only the slots and their context are set."""
+"""The chat model on llama.cpp's server as its users run it.
+
+It has the checkpoint's BF16 weights or its own quantizer's, and its default cache, attention,
+threads and sampling. Only the slots and their context are set.
+"""
 
 import contextlib
 import json
@@ -23,9 +26,9 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @contextlib.contextmanager
 def llama_server(
-    command: str, loaded: chat_checkpoint.Checkpoint, slots: int, context: int
+    command: str, loaded: chat_checkpoint.Checkpoint, slots: int, context: int, kind: str
 ) -> Iterator[Callable[[Sequence[int], int], list[int]]]:
-    """Gives a function from a prompt and a count to greedy tokens."""
+    """Gives a function from a prompt and a count to greedy tokens. `kind` is as in "Q4_0"."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -40,6 +43,11 @@ def llama_server(
         _write(loaded, file := Path(folder) / "model.gguf")
         settings = f"--host 127.0.0.1 --port {port} --parallel {slots} --ctx-size {slots * context}"
         quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        if kind != "BF16":
+            whole, file = file, file.with_stem(kind)
+            subprocess.check_call(
+                [Path(command).with_name("llama-quantize"), whole, file, kind], **quiet
+            )
         with subprocess.Popen([command, "--model", file, *settings.split()], **quiet) as process:
             try:
                 while not _answers(generate):

@@ -37,7 +37,7 @@ def rows() -> Iterator[Row]:
 
         def with_ledger(ours: Any = ours, calls: int = calls) -> float:
             with ifrt_profiling.Ledger(client):
-                return _median(ours, calls)
+                return median_seconds(ours, calls)
 
         contenders: dict[str, Callable[[], object]] = {
             "packed": functools.partial(ours, packed),
@@ -46,7 +46,9 @@ def rows() -> Iterator[Row]:
             "tuned": functools.partial(ours, tuned),
             "onnx": functools.partial(onnx, tokens),
         }
-        timers = {name: functools.partial(_median, c, calls) for name, c in contenders.items()}
+        timers = {
+            name: functools.partial(median_seconds, c, calls) for name, c in contenders.items()
+        }
         times = interleave({"ledger": with_ledger, **timers}, rounds)
         name = "MiniLM {}x{}".format(*shape)
         yield ratio_row(f"{name}, against jax.jit", times["ours"], times["jit"], at_most=1.02)
@@ -63,7 +65,7 @@ def rows() -> Iterator[Row]:
         yield _against_the_profiler(f"{name} packed", client, contenders["packed"])
 
 
-def _median(call: Callable[[], object], calls: int) -> float:
+def median_seconds(call: Callable[[], object], calls: int) -> float:
     time.sleep(0.06)  # ONNX Runtime's threads spin for a while, which would slow the next contender
     call()
     times = []

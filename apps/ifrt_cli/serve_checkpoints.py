@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import click
 
+from ifrt_py.backend.packing import NARROW
 from ifrt_server.openai.settings import BATCH_SIZES, Checkpoints, default_cache
 
 # The models of which each option needs one.
@@ -16,6 +17,8 @@ _NEEDS = {
     "context": ["chat"],
     "batch_sizes": ["embeddings"],
     "lengths": ["embeddings"],
+    "prefix_cache": ["chat"],
+    "pack": ["chat", "embeddings"],
     "cache": ["chat", "embeddings"],
 }
 
@@ -35,6 +38,13 @@ def options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--context", default=2048, type=click.IntRange(16), help="A chat's most tokens, in 16s."
     )
+    @click.option(
+        "--prefix-cache",
+        default=256,
+        type=click.IntRange(0),
+        metavar="MIB",
+        help="Keeps ended chats, so that a tenant's next turn is not read from its start.",
+    )
     @click.option("--embeddings", metavar="MODEL", help="A name on that hub, or a folder.")
     @click.option(
         "--batch-sizes",
@@ -44,6 +54,11 @@ def options(command: Callable[..., None]) -> Callable[..., None]:
         help="Those to compile for embeddings.",
     )
     @click.option("--lengths", type=_sizes, metavar="N,N...", help="The same, in tokens.")
+    @click.option(
+        "--pack",
+        type=click.Choice(NARROW, case_sensitive=False),
+        help="On a CPU, multiply in this narrower type, which changes answers a little.",
+    )
     @click.option(
         "--cache",
         type=click.Path(file_okay=False, path_type=Path),

@@ -27,11 +27,12 @@ class RemoteExecutable(backend.BaseExecutable):
         self._handle, self._link, self._tracers, self._bound = handle, handle.link, tracers, bound
         self._donatable = [index - bound for index in program.donated_inputs if index >= bound]
 
-    def bind(self, arrays: Sequence[Any], packable: int) -> "RemoteExecutable":
+    def bind(self, arrays: Sequence[Any], pack: backend.Pack) -> "RemoteExecutable":
         handle, places = Handle(self._link), [_buffer_of(array).place for array in arrays]
-        bind = messages.Bind(handle.number, self._handle.number, [*map(argument, places)], packable)
+        bind = messages.Bind(handle.number, self._handle.number, [*map(argument, places)], *pack)
         bound = RemoteExecutable(self.program, handle, self._tracers, len(arrays))
-        bound.devices, bound.packed = self.devices, self._link.connection.ask(bind).packed
+        made = self._link.connection.ask(bind)
+        bound.devices, bound.packed, bound.unpacked = self.devices, made.packed, made.unpacked
         return bound
 
     def launch(self, args: Sequence[Any], launch: backend.Launch) -> list[backend.BufferArray]:

@@ -82,6 +82,7 @@ class Bind(Numbered):
     executable: Count
     arrays: list[Argument]
     packable: Count
+    narrow: str | None = None
 
 
 class Member(msgspec.Struct, array_like=True, gc=False):
@@ -195,9 +196,10 @@ class Forked(Numbered):
 
 
 class Made(Numbered):
-    """The handle is ready. `packed` has the indices of the bound inputs that are."""
+    """The handle is ready. The rest is as in a `BaseExecutable`."""
 
     packed: tuple[int, ...] = ()
+    unpacked: dict[int, str] = {}
 
 
 class Opened(Numbered):

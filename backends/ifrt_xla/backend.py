@@ -45,6 +45,7 @@ class XlaBackend(backend.Backend):
         ),
     )
 
+    narrow_packings = ("bfloat16", "int8")
     conformance = backend.Conformance(
         parts=("multi_device",), option_reader=callbacks.option_reader
     )
@@ -104,8 +105,12 @@ class XlaBackend(backend.Backend):
         compiler = self.compiler(program, options)
         return XlaExecutable(compiler, compiler.deserialize(native))
 
-    def packing(self, program: Program, bound: int) -> backend.Packing | None:
-        return rewrite.packing(self.lower(program), bound) if self.platform == "cpu" else None
+    def packing(
+        self, program: Program, bound: int, narrow: str | None = None
+    ) -> backend.Packing | None:
+        return (
+            rewrite.packing(self.lower(program), bound, narrow) if self.platform == "cpu" else None
+        )
 
     def compiler(self, program: Program, options: CompileOptions) -> Compiler:
         assert options.devices is not None

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ifrt_py import Array, ArraySpec
-from ifrt_py.backend import BaseExecutable, Launch, Shortcut
+from ifrt_py.backend import BaseExecutable, Launch, Pack, Shortcut
 from ifrt_xla import callbacks, jaxlib_api, native, order, run_id, shardings, shortcut
 from ifrt_xla.code import XlaCode
 from ifrt_xla.compiler import Compiled, Compiler
@@ -52,7 +52,7 @@ class XlaExecutable(BaseExecutable):
         with check.around(self.program, self.devices, args, launch):
             return self._start(args, launch)
 
-    def bind(self, arrays: Sequence[Any], packable: int) -> None:
+    def bind(self, arrays: Sequence[Any], pack: Pack) -> None:
         if self.code.spans_processes and order.CHECKS[-1] is not None:
             for array in arrays:
                 note_checksum(array)

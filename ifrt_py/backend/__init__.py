@@ -7,7 +7,7 @@ from ifrt_py.backend.executable import BaseExecutable, Shortcut
 from ifrt_py.backend.host import host_processor
 from ifrt_py.backend.launch import Completion, Launch, RequestFacts
 from ifrt_py.backend.option import Option
-from ifrt_py.backend.packing import Packing
+from ifrt_py.backend.packing import Pack, Packing
 from ifrt_py.backend.synchronous import Executable
 from ifrt_py.backend.timing import Probe, Timing
 from ifrt_py.backend.tracer import Tracer
@@ -25,6 +25,7 @@ __all__ = [
     "Gap",
     "Launch",
     "Option",
+    "Pack",
     "Packing",
     "Payload",
     "Probe",

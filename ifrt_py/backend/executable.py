@@ -3,10 +3,12 @@
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ifrt_py.backend.buffer_array import BufferArray, BufferSlot, OpenArray
 from ifrt_py.backend.launch import Launch
+from ifrt_py.backend.packing import Pack
 from ifrt_py.core import dimensions
 from ifrt_py.core.array import Array, ArraySpec
 from ifrt_py.core.device import Device
@@ -41,11 +43,13 @@ class BaseExecutable(abc.ABC):
         devices: Where it runs. The runtime fills this in from the compile options.
         cancellable: Whether a run can be stopped, through `Launch.on_cancel`.
         packed: For one that `bind` gave, the indices of the bound inputs that it has packed.
+        unpacked: Likewise, why others are not.
     """
 
     devices: tuple[Device, ...] = ()
     cancellable: bool = False
     packed: tuple[int, ...] = ()
+    unpacked: Mapping[int, str] = MappingProxyType({})
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -111,12 +115,11 @@ class BaseExecutable(abc.ABC):
     def expect_observers(self) -> None:  # noqa: B027 - optional
         """Called when the client has or gains an observer: the time to get ready to measure."""
 
-    def bind(self, arrays: Sequence[Any], packable: int) -> "BaseExecutable | None":
+    def bind(self, arrays: Sequence[Any], pack: Pack) -> "BaseExecutable | None":
         """Called by `bind` and `rebind`, with all the arrays that later launches will begin with.
 
         It is the time for work on weights that would slow a launch. A backend that binds them
-        elsewhere, as on a server, gives the executable that is to get those launches. The caller
-        has allowed the first `packable` to be packed.
+        elsewhere, as on a server, gives the executable that is to get those launches.
         """
         return None
 

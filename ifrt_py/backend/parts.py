@@ -1,7 +1,8 @@
 """The optional parts of a backend. Each has defaults, so override only what the device has."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from typing import ClassVar
 
 from ifrt_py.backend.executable import BaseExecutable
 from ifrt_py.backend.packing import Packing
@@ -30,10 +31,19 @@ class Serializer:
 
 
 class Packer:
-    """Packed weights."""
+    """Packed weights.
 
-    def packing(self, program: Program, bound: int) -> Packing | None:
-        """For `bind(..., pack=True)` of the first `bound` inputs. None leaves them as they are."""
+    Attributes:
+        narrow_packings: The values of `pack` besides True that it takes.
+    """
+
+    narrow_packings: ClassVar[Sequence[str]] = ()
+
+    def packing(self, program: Program, bound: int, narrow: str | None = None) -> Packing | None:
+        """For `bind(..., pack=...)` of the first `bound` inputs. None leaves them as they are.
+
+        `narrow` is given only if it is one of `narrow_packings`.
+        """
         return None
 
 

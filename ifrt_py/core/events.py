@@ -16,6 +16,8 @@ TOKENS_COUNTER = "engine.tokens"
 """The counter in a record of an `Engine` that has the tokens generated."""
 PROMPT_TOKENS_COUNTER = "engine.prompt_tokens"
 """The one that has the tokens of the prompt that were read."""
+REUSED_TOKENS_COUNTER = "engine.reused_tokens"
+"""And the one for those that came from a cache of prefixes."""
 
 
 class RequestEnd(NamedTuple):

@@ -12,6 +12,7 @@ from ifrt_py.core.errors import Code, code_of, error_from_code
 from ifrt_py.core.events import (
     PROMPT_TOKENS_COUNTER,
     REMOTE_PLATFORM,
+    REUSED_TOKENS_COUNTER,
     STARTUP_KEY,
     TOKENS_COUNTER,
     Compile,
@@ -48,6 +49,7 @@ __all__ = [
     "PROMPT_TOKENS_COUNTER",
     "REMOTE_PLATFORM",
     "REQUEST",
+    "REUSED_TOKENS_COUNTER",
     "STARTUP_KEY",
     "TOKENS_COUNTER",
     "ClientState",

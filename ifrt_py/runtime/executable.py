@@ -36,6 +36,7 @@ from ifrt_py.runtime.ids import next_id
 from ifrt_py.runtime.own_request import record_refusal
 from ifrt_py.runtime.request import Request
 from ifrt_py.runtime.result import ExecuteResult, outputs_unless_failed
+from ifrt_py.system import user_warnings
 from ifrt_py.system.files import FilePath
 
 _Part = TypeVar("_Part")
@@ -139,7 +140,7 @@ class LoadedExecutable:
         """The flat outputs, in the structure that the original function returned."""
         return self.program.signature.result.unflatten(outputs)
 
-    def bind(self, *leading_pytrees: Any, pack: bool = False) -> "LoadedExecutable":
+    def bind(self, *leading_pytrees: Any, pack: bool | str = False) -> "LoadedExecutable":
         """An executable whose first arguments are these, placed and checked once.
 
         It shares this one's compiled code. Bound arguments are never donated, and its `inputs`
@@ -147,10 +148,12 @@ class LoadedExecutable:
 
         With `pack`, the backend may lay all the bound weights out for its kernels, which changes
         results only by rounding. The first such call compiles again. `packed` says what it took.
+        With `pack="bfloat16"` or `"int8"`, it may also round their products' factors to that.
         """
-        extend = functools.partial(self._bound().extended, pack=pack)
-        call, skipped = self._shared.client.call, self._bound_parameters
-        return call(self.name, self._bind, extend, skipped, leading_pytrees)
+        bound = self._bind_quietly(*leading_pytrees, pack=pack)
+        if pack and not bound.packed and (first := next(iter(bound.unpacked.items()), None)):
+            user_warnings.warn(f"{self.name}: no weight was packed; of {first[0]}, {first[1]}")
+        return bound
 
     def rebind(self, *bound_pytrees: Any) -> "LoadedExecutable":
         """An executable with these in place of all the bound arguments. This one is unchanged.
@@ -231,6 +234,12 @@ class LoadedExecutable:
     def packed(self) -> tuple[ArraySpec, ...]:
         """The bound inputs that the backend holds in a layout of its own. See `bind`."""
         return tuple(self.program.inputs[index] for index in self._bound().packed)
+
+    @property
+    def unpacked(self) -> dict[str, str]:
+        """For each large weight that `bind` was asked to pack and did not: its path, and why."""
+        inputs, reasons = self.program.inputs, self._bound().unpacked
+        return {inputs[index].path or f"input {index}": why for index, why in reasons.items()}
 
     @property
     def outputs(self) -> tuple[ArraySpec, ...]:
@@ -316,6 +325,11 @@ class LoadedExecutable:
         if variant.info.first_id is None and client.call(self.name, variant.executable.warm_up):
             variant.info.first_id = variant.info.first_id or 0
             note_compile("warm-up", self.name, began, client)
+
+    def _bind_quietly(self, *leading_pytrees: Any, pack: bool | str) -> "LoadedExecutable":
+        extend = functools.partial(self._bound().extended, pack=pack)
+        call, skipped = self._shared.client.call, self._bound_parameters
+        return call(self.name, self._bind, extend, skipped, leading_pytrees)
 
     def _bind(
         self, bind: Callable[[Sequence[Any]], Binding], skipped: int, pytrees: Sequence[Any]

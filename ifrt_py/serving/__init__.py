@@ -4,6 +4,7 @@ from ifrt_py.serving.admission.fair_share import FairShare
 from ifrt_py.serving.admission.queued_request import Times
 from ifrt_py.serving.buckets.buckets import Buckets
 from ifrt_py.serving.engine.engine import Engine
+from ifrt_py.serving.engine.prefixes import PrefixCache
 from ifrt_py.serving.engine.stream import Stream
 from ifrt_py.serving.padded import Padded
 from ifrt_py.serving.queue.batching import Batching
@@ -16,6 +17,7 @@ __all__ = [
     "Engine",
     "FairShare",
     "Padded",
+    "PrefixCache",
     "Queue",
     "Stream",
     "Ticket",

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ifrt_py.backend import Pack
 from ifrt_py.core.pytrees import leading_pytrees
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
@@ -12,14 +13,20 @@ from ifrt_py.runtime.executable import LoadedExecutable
 class Weights:
     """Leading arguments, checked and placed through `first`, that bind to the other shapes too.
 
-    The first `packed` of them are bound with `pack=True`.
+    `pack` counts pytrees. If nothing is packed, only `first` warns, and only if it `warns`.
     """
 
     def __init__(
-        self, client: Client, first: LoadedExecutable, pytrees: Sequence[Any], packed: int
+        self,
+        client: Client,
+        first: LoadedExecutable,
+        pytrees: Sequence[Any],
+        pack: Pack,
+        *,
+        warns: bool = True,
     ) -> None:
-        self._client, self.packed = client, packed
-        self.arrays = self._bound(first, pytrees).bound_arrays
+        self._client, self.pack = client, pack
+        self.arrays = self._bound(first, pytrees, warns=warns).bound_arrays
         self._unflatten = functools.partial(leading_pytrees, first.program, len(pytrees))
         self._copies = dict(zip(enumerate(first.input_shardings), self.arrays, strict=False))
 
@@ -36,12 +43,15 @@ class Weights:
             if (index, where) not in self._copies:
                 self._copies[index, where] = self._client.put(self.arrays[index], where)
         bound = self._bound(executable, self._unflatten([self._copies[p] for p in places]))
-        if self.packed:
+        if self.pack.inputs:
             # This shape may have added a layout to a weight, which later shapes can share.
             self._copies.update(zip(places, bound.bound_arrays, strict=True))
         return bound
 
-    def _bound(self, executable: LoadedExecutable, pytrees: Sequence[Any]) -> LoadedExecutable:
-        if self.packed:
-            executable = executable.bind(*pytrees[: self.packed], pack=True)
-        return executable.bind(*pytrees[self.packed :])
+    def _bound(
+        self, executable: LoadedExecutable, pytrees: Sequence[Any], *, warns: bool = False
+    ) -> LoadedExecutable:
+        if self.pack.inputs:
+            bind = executable.bind if warns else executable._bind_quietly
+            executable = bind(*pytrees[: self.pack.inputs], pack=self.pack.argument)
+        return executable.bind(*pytrees[self.pack.inputs :])

@@ -75,7 +75,7 @@ def first_difference(
     in_outputs = [f"output {i} {found}" for i, found in enumerate(mismatches(program)) if found]
     if not in_outputs and not every_op:
         return None
-    for stage in _stages(program):
+    for stage in stages_of(program):
         progress(stage.values[0].position, stage.op_count)
         for value, found in zip(stage.values, mismatches(stage.program), strict=True):
             if found:
@@ -101,7 +101,8 @@ def compile_plainly(client: Client, program: Program) -> LoadedExecutable:
             set_options(client.name, before)
 
 
-def _stages(program: Program) -> Iterator[Stage]:
+def stages_of(program: Program) -> Iterator[Stage]:
+    """Programs that give its inner values, in its order."""
     if program.format not in _STAGES:
         raise UnimplementedError(
             f"{program.name}: only the ops of StableHLO and ONNX can be compared, "

@@ -34,7 +34,7 @@ class Doubling(backend.BaseExecutable):
         server.commands.put((launch, [arg.slot for arg in args], result))
         return self.pending_outputs(launch, [result])
 
-    def bind(self, arrays, packable):
+    def bind(self, arrays, pack):
         self.bound = [array.slot.buffer for array in arrays]
 
 

@@ -326,7 +326,7 @@ class KeepsTheFirstWeights(Tampered):
         executable = super().compile(program, options)
         executable.inner.weights = []
 
-        def bind(arrays, packable):
+        def bind(arrays, pack):
             executable.inner.weights = executable.inner.weights or list(map(np.array, arrays))
 
         executable.bind = bind

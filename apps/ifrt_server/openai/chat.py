@@ -97,12 +97,14 @@ async def _texts(
     try:
         async for token in stream:
             completion.tokens += 1
+            completion.reused_tokens = stream.reused_tokens
             text = reply.add(token)
             if reply.has_stopped:
                 stream.cancel()
                 yield text
                 return
             yield text
+        completion.reused_tokens = stream.reused_tokens
         completion.finish_reason = stream.finish_reason or "stop"
         yield reply.held
     finally:

@@ -76,7 +76,7 @@ class Completion:
 
     def __init__(self, key: str, model: str, prompt_tokens: int) -> None:
         self._head = {"id": key, "created": int(time.time()), "model": model}
-        self._prompt_tokens = prompt_tokens
+        self._prompt_tokens, self.reused_tokens = prompt_tokens, 0
         self.tokens, self.finish_reason = 0, "stop"
 
     def whole(self, text: str) -> dict[str, Any]:
@@ -92,9 +92,10 @@ class Completion:
         return self.chunk() | {"choices": [], "usage": self._usage}
 
     @property
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self.tokens}
-        return counts | {"total_tokens": sum(counts.values())}
+        details = {"prompt_tokens_details": {"cached_tokens": self.reused_tokens}}
+        return {**counts, "total_tokens": sum(counts.values()), **details}
 
 
 def _choice(finish_reason: str | None, **content: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,13 +30,17 @@ def compile_buckets(
     model: Bert,
     params: Any,
     sizes: Mapping[str, Sequence[int]],
+    pack: str | None = None,
     **settings: Any,
 ) -> serving.Buckets:
     """The model over the dimensions `batch` and `length`. A mask of 0 hides the padding."""
     padded = serving.Padded(["batch", "length"], np.int32, fill=0)
     tokens = {"ids": padded, "mask": padded}
     buckets = serving.Buckets(client, model.embed, params, tokens, sizes=sizes, **settings)
-    return buckets.bind(params, pack=True)
+    with warnings.catch_warnings():
+        if pack is None:  # then its user has asked for nothing that could be missed
+            warnings.filterwarnings("ignore", ".*: no weight was packed")
+        return buckets.bind(params, pack=pack or True)
 
 
 @attrs.frozen

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import ifrt_py as ifrt
+from ifrt_py import serving
 from ifrt_server import web
 from ifrt_server.models import chat_checkpoint, embeddings_checkpoint
 from ifrt_server.openai import common, embeddings
@@ -37,13 +38,19 @@ def start(
     handlers = {_CHAT: _absent("--chat"), _EMBEDDINGS: _absent("--embeddings")}
     queues: dict[str, Any] = {}
     if decoder is not None:
-        name = _shown(given.chat)
-        chat = Chat(server, client, name, decoder, given.slots, given.context, **compiling)
+        name, engine = _shown(given.chat), dict[str, Any](pack=given.pack)
+        if given.prefix_cache:
+            engine["prefixes"] = serving.PrefixCache(given.prefix_cache * 2**20)
+        chat = Chat(
+            server, client, name, decoder, given.slots, given.context, **compiling, **engine
+        )
         handlers[_CHAT], queues[_CHAT] = chat.answer, chat.engine
     if encoder is not None:
         lengths = lengths_for(encoder.tokenizer.max_tokens, given.lengths)
         sizes = {"batch": given.batch_sizes, "length": lengths}
-        buckets = compile_buckets(client, encoder.model, encoder.params, sizes, **compiling)
+        buckets = compile_buckets(
+            client, encoder.model, encoder.params, sizes, given.pack, **compiling
+        )
         embedder = Embedder(buckets, encoder, server.settings.max_waiting, server.fair)
         queues[_EMBEDDINGS] = server.enter_context(embedder.queue)
         name = _shown(given.embeddings)

@@ -22,6 +22,8 @@ class Checkpoints:
         context: The most tokens of one chat.
         lengths: Those to compile for embeddings, or None for up to the most that the model reads.
         cache: The folder that keeps what was compiled.
+        pack: A narrower arithmetic for the weights' products, or None.
+        prefix_cache: The MiB for the states of ended chats, or 0.
     """
 
     chat: str | None
@@ -31,6 +33,8 @@ class Checkpoints:
     batch_sizes: Sequence[int]
     lengths: Sequence[int] | None
     cache: Path
+    pack: str | None = None
+    prefix_cache: int = 0
 
     def __bool__(self) -> bool:
         return self.chat is not None or self.embeddings is not None

@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 
 import ifrt_py as ifrt
 from ifrt_py import serving
+from ifrt_py.backend import Pack
 from ifrt_py.core import dimensions
 from ifrt_py.core.compile_options import Setting, reaches_other_files
 from ifrt_py.core.errors import not_found
@@ -118,7 +119,7 @@ class Runners:
         return self._runners.get((hashlib.sha256(data).digest(), _text_of(options)), read)
 
     def bind(
-        self, runner: Runner, values: Sequence[Value], packable: int
+        self, runner: Runner, values: Sequence[Value], pack: Pack
     ) -> tuple[Runner, list[Value]]:
         """Also gives the values that it holds, which the caller should keep in place of its own."""
         client, executable = runner.client, runner.executable
@@ -127,19 +128,25 @@ class Runners:
             weight.is_shared = True
 
         def build() -> Runner:
-            arrays, bound = [weight.for_binding(client) for weight in weights], executable
-            if packable:
-                bound = bound.bind(*arrays[:packable], pack=True)
-            bound = bound.bind(*arrays[packable:])
-            for weight, array in zip(weights, bound.bound_arrays, strict=False):
-                weight.set(array, client)  # so that it is not held both packed and as it came
+            narrowed = weights[: pack.inputs] if pack.narrow else []
+            arrays = [weight.for_binding(client) for weight in weights]
+            arrays[: len(narrowed)] = [w.narrowed.get(pack.narrow, w.on_host()) for w in narrowed]
+            bound = executable
+            if pack.inputs:  # the worker warns, if nothing is packed
+                bound = bound._bind_quietly(*arrays[: pack.inputs], pack=pack.argument)
+            bound = bound.bind(*arrays[pack.inputs :])
+            for index, (weight, array) in enumerate(zip(weights, bound.bound_arrays, strict=True)):
+                if index < len(narrowed):  # its values are rounded, and the weight's must stay
+                    weight.narrowed[pack.narrow] = array
+                else:
+                    weight.set(array, client)  # so that it is not held both packed and as it came
             made = Runner(self._server, client, bound)
             made.parts = runner, weights
             return made
 
-        if executable.bound_arrays or packable > len(weights):
+        if executable.bound_arrays or pack.inputs > len(weights):
             raise ifrt.InvalidArgumentError("all of an executable's weights are bound at once")
-        return self._runners.get((id(runner), *map(id, weights), packable), build), weights
+        return self._runners.get((id(runner), *map(id, weights), pack), build), weights
 
     def _add(self, model: Served) -> Runner:
         runner = Runner(self._server, model.client, model.executable, model)

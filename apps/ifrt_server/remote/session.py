@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ifrt_py as ifrt
+from ifrt_py.backend import Pack
 from ifrt_py.system.heap import release_free_memory
 from ifrt_py.system.workers import Workers
 from ifrt_remote import frames, messages, served, tensors
@@ -229,15 +230,16 @@ class Session:
         return messages.Made(question.id)
 
     def _bind(self, question: messages.Bind, runner: Runner, values: list[Value]) -> messages.Made:
-        bound, weights = self._shared.runners.bind(runner, values, question.packable)
+        bound, weights = self._shared.runners.bind(
+            runner, values, Pack(question.packable, question.narrow)
+        )
         with self._lock:
             self.handles.replace(question.id, None, bound)
             for given, own, shared in zip(question.arrays, values, weights, strict=True):
                 if isinstance(given, int):
                     self.handles.replace(given, own, shared)
-        packed = set(map(id, bound.executable.packed))
-        inputs = enumerate(bound.executable.program.inputs)
-        return messages.Made(question.id, tuple(i for i, spec in inputs if id(spec) in packed))
+        binding = bound.executable._bound()
+        return messages.Made(question.id, tuple(binding.packed), binding.unpacked)
 
     # The writing thread
 

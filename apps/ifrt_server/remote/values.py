@@ -20,6 +20,7 @@ class Value(Latch):
 
     Attributes:
         size: Its bytes. For an output that is not computed yet, as far as they are known.
+        narrowed: For a weight, what each narrow packing has made of it.
         readers: How many calls and fetches that have not ended take it.
         is_shared: Whether a binding or another connection may have it, so that it is never donated.
     """
@@ -31,6 +32,7 @@ class Value(Latch):
         "array",
         "error",
         "is_shared",
+        "narrowed",
         "readers",
         "size",
     )
@@ -40,6 +42,7 @@ class Value(Latch):
         self.array: Any = None
         self.error: ifrt.Error | None = None
         self.size, self.readers, self.is_shared = size, 0, False
+        self.narrowed: dict[str | None, Any] = {}
         self._holder: ifrt.Client | None = None
         self._identity: Hashable = None
 

@@ -83,24 +83,37 @@ def call(
         overwritten: An operand whose memory the result takes over.
     """
     inputs = [
-        (_as_floats(read.value), [loops.stride(read, axes) for axes in (*rows, loops.columns)])
+        (as_floats(read.value), [loops.stride(read, axes) for axes in (*rows, loops.columns)])
         for read in formula.inputs
         if read != product
     ]
     every, each = [*operands, *inputs, result], len(rows) + 2
-    attributes = {
+    attributes: dict[str, list[Any]] = {
         "sizes": [*map(loops.size, rows), loops.size(loops.columns), depth, value_columns],
         "steps": formula.encoded(product),
         "strides": [n for _, strides in every for n in (*strides, *[0] * each)[:each]],
     }
+    return custom_call(
+        kernel, [value for value, _ in every[:-1]], result[0], attributes, overwritten
+    )
+
+
+def custom_call(
+    kernel: str,
+    operands: Sequence[Any],
+    result: Any,
+    attributes: Mapping[str, list[Any]],
+    overwritten: int | None = None,
+) -> Any:
+    """The op itself. `result` is a type."""
     aliases = [] if overwritten is None else [stablehlo.OutputOperandAlias.get([], overwritten, [])]
     return stablehlo.CustomCallOp(
-        [result[0]],
-        [value for value, _ in every[:-1]],
+        [result],
+        list(operands),
         call_target_name=f"{native.PACKED_PREFIX}{kernel}_{instruction_set()}",
         api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
-        operand_layouts=_row_major([value.type for value, _ in every[:-1]]),
-        result_layouts=_row_major([result[0]]),
+        operand_layouts=_row_major([value.type for value in operands]),
+        result_layouts=_row_major([result]),
         output_operand_aliases=ir.ArrayAttr.get(aliases),
         backend_config=ir.DictAttr.get(
             {name: ir.DenseI64ArrayAttr.get(numbers) for name, numbers in attributes.items()}
@@ -131,5 +144,5 @@ def _row_major(types: Sequence[Any]) -> Any:
     )
 
 
-def _as_floats(value: Any) -> Any:
+def as_floats(value: Any) -> Any:
     return value if has_type(value, "f32") else stablehlo.convert(floats(value.type.shape), value)

@@ -9,39 +9,51 @@ from jax.extend.mlir import ir
 
 from ifrt_py import Program, backend
 from ifrt_xla import mlir, shardings
-from ifrt_xla.packing import attention, calls, products, rows, simplified
+from ifrt_xla.packing import attention, calls, lookups, products, rows, simplified, unpacked
 from ifrt_xla.packing.flatten import flatten
+from ifrt_xla.packing.formats import NARROWER
 from ifrt_xla.packing.formula import Formula, ending_in
 from ifrt_xla.packing.panels import Panels
 from ifrt_xla.packing.values import has_type, maker, opcode, shape
-from ifrt_xla.packing.weights import Product, product_of
+from ifrt_xla.packing.weights import Product, product_of, widen
 
 _LONG = 2**20  # multiplications that take longer than handing a run to another thread
 _REARRANGING = ("broadcast_in_dim", "convert", "dynamic_slice", "reshape", "slice", "transpose")
 
 
-def packing(program: Program, bound: int) -> backend.Packing | None:
+def packing(program: Program, bound: int, narrow: str | None) -> backend.Packing:
     """See `Backend.packing`."""
     if program.device_count > 1 or calls.instruction_set() is None:
-        return None
-    module = program.module()
+        lack = "there are no kernels here: they need the C++ extension, and AVX2 or NEON"
+        why = "the program is sharded" if program.device_count > 1 else lack
+        return backend.Packing.nothing(dict.fromkeys(range(bound), why))
+    module, format = program.module(), None if narrow is None else NARROWER[narrow]
     with module.context, ir.Location.unknown():
         main = flatten(module)
         kept = {*program.donated_inputs, *shardings.memory_kinds(program, "arg_attrs")}
         weights = {main.arguments[i]: i for i in range(bound) if i not in kept}
-        values = (op.result for op in mlir.operations(main) if len(op.results) == 1)
-        order = {value: place for place, value in enumerate(values)}
+        for operation in [op for op in mlir.operations(main) if opcode(op).startswith("dot")]:
+            widen(operation, weights)
         found = {
-            value: product for value in order if (product := product_of(maker(value), weights))
+            v: each for v in _in_order(main) if (each := product_of(maker(v), weights, format))
         }
+        taken = {product.input for product in found.values()}
+        reasons = dict.fromkeys(kept, "it is donated, or has a kind of memory of its own")
+        reasons |= {i: unpacked.reason(value) for value, i in weights.items() if i not in taken}
         if not found:
-            return None
-        simplified.mark(order)
-        rewrite = _Rewrite(main, order, _shown_to_be_long(found, main))
+            return backend.Packing.nothing(reasons)
+        rewrite = _Rewrite(main, _shown_to_be_long(found, main))
         rewrite.run()
         inputs = rewrite.set_signature(bound)
     module.operation.write_bytecode(bytecode := io.BytesIO())
-    return backend.Packing(bytecode.getvalue(), inputs, f"{inputs} {calls.described(main)}")
+    key = f"{inputs} {calls.described(main)}"
+    return backend.Packing(bytecode.getvalue(), inputs, key, reasons)
+
+
+def _in_order(main: Any) -> dict[Any, int]:
+    """Each value that is its op's only result, with its place."""
+    values = (op.result for op in mlir.operations(main) if len(op.results) == 1)
+    return {value: place for place, value in enumerate(values)}
 
 
 def _shown_to_be_long(found: dict[Any, Product], main: Any) -> dict[Any, Product]:
@@ -55,16 +67,19 @@ def _shown_to_be_long(found: dict[Any, Product], main: Any) -> dict[Any, Product
 
 
 class _Rewrite:
-    def __init__(self, main: Any, order: Mapping[Any, int], found: Mapping[Any, Product]) -> None:
-        self._main, self._order, self._products = main, order, found
+    def __init__(self, main: Any, found: Mapping[Any, Product]) -> None:
+        self._main, self._products = main, found
         self._arguments = list(main.arguments)
         self._replaced: set[Any] = set()
         self._packed = {
-            key: main.entry_block.add_argument(calls.floats(key[1].shape), ir.Location.unknown())
+            key: main.entry_block.add_argument(_words(key[1].words), ir.Location.unknown())
             for key in dict.fromkeys((p.input, p.panels) for p in found.values())
         }
+        self._look_up_in_packed_tables()
+        self._order = _in_order(main)
 
     def run(self) -> None:
+        simplified.mark(self._order)
         for value in reversed(list(self._order)):
             if value not in self._replaced and has_type(value, "f32"):
                 with ir.InsertionPoint(maker(value)):
@@ -93,6 +108,13 @@ class _Rewrite:
         if marks is not None:
             main.arg_attrs = [ir.DictAttr.get({}) if form else marks[i] for i, form, _ in inputs]
         return tuple((index, form) for index, form, _ in inputs if index < bound)
+
+    def _look_up_in_packed_tables(self) -> None:
+        packed = {self._arguments[i]: (panels, v) for (i, panels), v in self._packed.items()}
+        for operation in [op for op in mlir.operations(self._main) if opcode(op) == "gather"]:
+            if (new := lookups.replacement(operation, packed)) is not None:
+                operation.result.replace_all_uses_with(new)
+                operation.erase()
 
     def _visit(self, value: Any) -> None:
         operation = maker(value)
@@ -128,3 +150,8 @@ class _Rewrite:
     def _replace(self, value: Any, new: Any, *covered: Any) -> None:
         value.replace_all_uses_with(new)
         self._replaced.update((value, *covered))
+
+
+def _words(count: int) -> Any:
+    """As integers, since XLA would widen an array of narrow floats before it did anything else."""
+    return ir.RankedTensorType.get([count], ir.IntegerType.get_unsigned(32))

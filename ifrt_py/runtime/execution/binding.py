@@ -1,17 +1,21 @@
 """A program's code together with its bound arguments."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from ifrt_py.backend import BaseExecutable
+from ifrt_py.backend import BaseExecutable, Pack
 from ifrt_py.core.array import Array
 from ifrt_py.runtime.execution.arguments import Arguments
 from ifrt_py.runtime.execution.packed_array import PackedArray, in_forms
 from ifrt_py.runtime.execution.variants import Variant, Variants
+
+LARGE = 64 * 64
+"""The elements of a weight for which packing could matter."""
 
 
 @attrs.frozen
@@ -20,24 +24,34 @@ class Binding:
 
     Attributes:
         arrays: One for each bound input of the program.
-        packable: How many of them, from the first, the backend was asked to pack.
+        pack: How many of them, from the first, the backend was asked to pack, and how.
         own: What the backend's `bind` gave, to be launched in place of the variant's code.
     """
 
     variants: Variants
     arrays: tuple[Array, ...] = ()
-    packable: int = 0
+    pack: Pack = attrs.Factory(Pack)
     own: BaseExecutable | None = None
 
     @property
     def variant(self) -> Variant:
-        return self.variants.packing(self.packable)
+        return self.variants.packing(self.pack)
 
     @property
     def packed(self) -> list[int]:
         """The indices of the arrays that the backend holds in a layout of its own."""
         here = {index for index, layout in self.variant.inputs if layout is not None}
         return sorted(here if self.own is None else self.own.packed)
+
+    @property
+    def unpacked(self) -> dict[int, str]:
+        """Why each large array that the backend was asked to pack is not."""
+        reasons, packed = (self.own or self.variant).unpacked, set(self.packed)
+        return {
+            index: reasons.get(index, "the backend does not say why")
+            for index, array in enumerate(self.arrays[: self.pack.inputs])
+            if index not in packed and len(array.shape) > 1 and math.prod(array.shape) >= LARGE
+        }
 
     def arguments(self) -> Arguments:
         """For the variant, whose own inputs are the forms of the arrays."""
@@ -48,17 +62,17 @@ class Binding:
             else array
             for place, (index, layout) in enumerate(variant.inputs)
         ]
-        bound = (*forms, *arrays[self.packable :])
+        bound = (*forms, *arrays[self.pack.inputs :])
         return Arguments(self.variants.client.backend, self.own or variant.executable, bound)
 
-    def extended(self, leaves: Sequence[Any], *, pack: bool) -> "Binding":
+    def extended(self, leaves: Sequence[Any], *, pack: bool | str) -> "Binding":
         """With more bound arguments. If `pack`, all of them may be packed, the earlier ones too."""
-        count = len(self.arrays) + len(leaves) if pack else self.packable
-        return self._of([*self.arrays, *self._checked(leaves)], count)
+        wanted = self.pack.extended(len(self.arrays) + len(leaves), pack)
+        return self._of([*self.arrays, *self._checked(leaves)], wanted)
 
     def replaced(self, leaves: Sequence[Any]) -> "Binding":
         """With other bound arguments, and the same code."""
-        return self._of(Binding(self.variants)._checked(leaves), self.packable)
+        return self._of(Binding(self.variants)._checked(leaves), self.pack)
 
     def _checked(self, leaves: Sequence[Any]) -> list[Any]:
         plain = Arguments(self.variants.client.backend, self.variants.plain.executable, self.arrays)
@@ -74,8 +88,8 @@ class Binding:
         ]
         return [packed.get(i, checked) for i, checked in enumerate(plain.check_leading(shown))]
 
-    def _of(self, checked: list[Any], packable: int) -> "Binding":
-        backend, variant = self.variants.client.backend, self.variants.packing(packable)
+    def _of(self, checked: list[Any], pack: Pack) -> "Binding":
+        backend, variant = self.variants.client.backend, self.variants.packing(pack)
         forms = collections.defaultdict(list)
         for place, (index, layout) in enumerate(variant.inputs):
             forms[index].append((layout, variant.executable.input_placement(place)))
@@ -86,5 +100,5 @@ class Binding:
             elif isinstance(value, PackedArray):
                 checked[index] = np.asarray(value)
         placed = Arguments(backend, self.variants.plain.executable).on_device(checked)
-        own = self.variants.plain.executable.bind(placed, packable)
-        return Binding(self.variants, tuple(placed), packable, own)
+        own = self.variants.plain.executable.bind(placed, pack)
+        return Binding(self.variants, tuple(placed), pack, own)

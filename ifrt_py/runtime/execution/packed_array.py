@@ -24,7 +24,7 @@ class PackedArray:
     forms: Mapping[Form, Array]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        (layout, _), array = next(iter(self.forms.items()))
+        (layout, _), array = min(self.forms.items(), key=lambda form: form[0][0] is not None)
         return np.asarray(array if layout is None else layout.unpack(array), dtype)
 
     def is_ready(self) -> bool:

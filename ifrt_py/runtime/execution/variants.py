@@ -2,10 +2,11 @@
 
 import threading
 import time
+from collections.abc import Mapping
 
 import attrs
 
-from ifrt_py.backend import BaseExecutable
+from ifrt_py.backend import BaseExecutable, Pack, Packing
 from ifrt_py.backend.base import calling_backend
 from ifrt_py.backend.packing import Layout
 from ifrt_py.core.errors import CompileError
@@ -22,37 +23,38 @@ from ifrt_py.runtime.execution.info import ExecutableInfo
 class Variant:
     """The code compiled for one packing of the weights.
 
-    Its first `inputs` are as `Packing` describes them.
+    Its first `inputs`, and `unpacked`, are as `Packing` describes them.
     """
 
     compilation: Compilation
     executable: BaseExecutable
     info: ExecutableInfo
     inputs: tuple[tuple[int, Layout | None], ...] = ()
+    unpacked: Mapping[int, str] = attrs.Factory(dict)
 
 
 class Variants:
-    """It has at most one for each number of bound arguments, and each is compiled once."""
+    """It has at most one for each `Pack`, and each is compiled once."""
 
     def __init__(self, client: ClientState, built: compiler.Built) -> None:
         self.client, self._saved = client, built.packed
         self.plain = self._variant(built, ())
-        self._made = {0: self.plain}
+        self._made = {Pack(): self.plain}
         self._compiling = threading.RLock()
 
-    def packing(self, count: int) -> Variant:
-        """The code for when the first `count` inputs may be packed."""
-        if count not in self._made:
+    def packing(self, pack: Pack) -> Variant:
+        """The code for that packing."""
+        if pack not in self._made:
             began = time.monotonic_ns()
             kind: CompileKind = "wait"
             try:
                 with self._compiling:
-                    if count not in self._made:
+                    if pack not in self._made:
                         kind = "compile"
-                        self._made[count], kind = self._compile(count)
+                        self._made[pack], kind = self._compile(pack)
             finally:
                 note_compile(kind, self.plain.info.name, began, self.client)
-        return self._made[count]
+        return self._made[pack]
 
     def to_archive(self) -> Archive:
         """See `LoadedExecutable.save`."""
@@ -63,17 +65,25 @@ class Variants:
                 packed[variant.compilation.cache_key()] = native
         return saving.to_archive(self.plain.compilation, self.plain.executable, packed)
 
-    def _compile(self, count: int) -> tuple[Variant, CompileKind]:
+    def _compile(self, pack: Pack) -> tuple[Variant, CompileKind]:
         plain = self.plain.compilation
         backend, program = plain.backend, plain.program
         failure = f"{program.name}: backend {backend.name!r} could not pack its weights"
+        narrow = [pack.narrow] if pack.narrow in backend.narrow_packings else []
         with calling_backend(plain.values, CompileError, failure):
-            packing = backend.packing(program, count)
+            packing = backend.packing(program, pack.inputs, *narrow)
         if packing is None:
-            as_they_are = tuple((index, None) for index in range(count))
-            return attrs.evolve(self.plain, inputs=as_they_are), "compile"
-        built = compiler.build(plain.packed(packing, count), self._saved)
-        return self._variant(built, packing.inputs), built.kind
+            why = f"backend {backend.name!r} packs no weights"
+            packing = Packing.nothing(dict.fromkeys(range(pack.inputs), why))
+        if not packing.source:
+            as_they_are = tuple((index, None) for index in range(pack.inputs))
+            return attrs.evolve(
+                self.plain, inputs=as_they_are, unpacked=packing.unpacked
+            ), "compile"
+        built = compiler.build(plain.packed(packing, pack.inputs), self._saved)
+        return attrs.evolve(
+            self._variant(built, packing.inputs), unpacked=packing.unpacked
+        ), built.kind
 
     def _variant(
         self, built: compiler.Built, inputs: tuple[tuple[int, Layout | None], ...]

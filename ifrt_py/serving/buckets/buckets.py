@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ifrt_py.backend import Pack
 from ifrt_py.core import checks
 from ifrt_py.core.array import ArraySpec
 from ifrt_py.core.compile_options import CompileOptions
@@ -80,7 +81,7 @@ class Buckets:
                 proof.coverage.try_sizes(dict(zip(compiler.sizes, bucket, strict=True)))
         if not on_demand:  # after the proof, so that a refusal is quick
             compiler.compile_all(progress)
-        self._take((), 0, compiler.compiled, proof)
+        self._take((), Pack(), compiler.compiled, proof)
 
     def __call__(
         self, /, *pytrees: Any, options: ExecuteOptions | None = None, **named: Any
@@ -109,22 +110,22 @@ class Buckets:
         """The flat outputs, in the structure that the function returned."""
         return self._model.sample.unflatten(outputs)
 
-    def bind(self, *leading_pytrees: Any, pack: bool = False) -> "Buckets":
+    def bind(self, *leading_pytrees: Any, pack: bool | str = False) -> "Buckets":
         """The same buckets with their first arguments fixed, and held once for all shapes.
 
         `pack` is as for `LoadedExecutable.bind`, so it may compile each shape again. Weights with
         which the padding would change an output are refused.
         """
         pytrees = (*self._weights.pytrees, *leading_pytrees)
-        packed = len(pytrees) if pack else self._weights.packed
+        packed = self._weights.pack.extended(len(pytrees), pack)
         return copy.copy(self)._take(pytrees, packed, self._compiler.compiled)
 
     def rebind(self, *bound_pytrees: Any) -> "Buckets":
         """The same buckets with these in place of all the bound arguments. Nothing is compiled."""
         if len(bound_pytrees) != len(self._weights.pytrees):
             self._model.sample.rebind(*bound_pytrees)  # raises
-        packed = self._weights.packed
-        compiled = self._model.ready if packed else self._compiler.compiled
+        packed = self._weights.pack
+        compiled = self._model.ready if packed.inputs else self._compiler.compiled
         return copy.copy(self)._take(bound_pytrees, packed, compiled)
 
     @property
@@ -138,6 +139,11 @@ class Buckets:
         return self._model.sample.packed
 
     @property
+    def unpacked(self) -> dict[str, str]:
+        """`LoadedExecutable.unpacked` of the smallest shape."""
+        return self._model.sample.unpacked
+
+    @property
     def sizes(self) -> dict[str, tuple[int, ...]]:
         """The sizes of each named dimension, in rising order."""
         return {name: tuple(each) for name, each in self._compiler.sizes.items()}
@@ -147,7 +153,11 @@ class Buckets:
         return f"<Buckets of {self.name} over {self.sizes}: {compiled}>"
 
     def _take(
-        self, pytrees: Sequence[Any], packed: int, now: Iterable[Bucket], proof: Proof | None = None
+        self,
+        pytrees: Sequence[Any],
+        packed: Pack,
+        now: Iterable[Bucket],
+        proof: Proof | None = None,
     ) -> "Buckets":
         """Makes `pytrees` the bound arguments of this new object, and binds the buckets `now`."""
         compiler, smallest = self._compiler, self._compiler.buckets[0]
@@ -164,7 +174,7 @@ class Buckets:
 
         def bind(bucket: Bucket) -> LoadedExecutable:
             executable = weights.bind(compiler.compile(bucket))
-            if packed:  # which is other code than was warmed
+            if packed.inputs:  # which is other code than was warmed
                 executable._warm_up()
             return executable
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ifrt_py.core import custom_calls
 from ifrt_py.core.compile_options import CompileOptions
-from ifrt_py.core.errors import Error
+from ifrt_py.core.errors import Error, InvalidArgumentError
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, remembered
@@ -30,6 +30,8 @@ from ifrt_py.serving.isolation.subject import (
     verdict_name,
 )
 from ifrt_py.serving.padded import Padded
+
+_NARROW_ROUNDING = 0.05
 
 
 def why_alone(
@@ -56,17 +58,28 @@ def reads_alike_in_any_chunks(programs: Programs, options: CompileOptions | None
     return _holds("prefill", programs, options, functools.partial(_reads_alike, programs))
 
 
+def check_prefixes(programs: Programs, options: CompileOptions | None) -> None:
+    """Refuses a model whose state, cut at a position, is not that of the tokens up to there."""
+    if not _holds("prefixes", programs, options, functools.partial(_keeps_its_past, programs)):
+        raise InvalidArgumentError(
+            "a prefix cannot be reused, as in a trial the state at a position depended on later "
+            "tokens, or on whether prefill or step had read them; leave prefixes out for this model"
+        )
+
+
 def _holds(
     kind: str, programs: Programs, options: CompileOptions | None, check: Callable[[], bool]
 ) -> bool:
     """A cache keeps that the programs of this kind have passed, which spares tracing them anew."""
-    own = {shape: exe.program for shape, exe in programs.executables.items() if shape.kind == kind}
+    kinds = ("prefill", "step", "keep") if kind == "prefixes" else (kind,)
+    own = {shape: exe.program for shape, exe in programs.executables.items() if shape.kind in kinds}
     if any(custom_calls.others(program.custom_calls) for program in own.values()):
         return check()  # as no fingerprint covers a callback's code
 
     def name() -> str:
         return verdict_name(
-            [(shape, p.fingerprint) for shape, p in own.items()], programs.state.leaves
+            [(shape, p.fingerprint) for shape, p in own.items()],
+            [programs.state.leaves, programs.pack.narrow],
         )
 
     return bool(remembered(options, name, lambda: check() or None))
@@ -107,27 +120,73 @@ def _problem(
 
 def _reads_alike(programs: Programs) -> bool:
     sizes = programs.sizes
-    count = sizes.chunk[-1] - 1  # so that the last chunk has padding
-    prompt = np.random.default_rng(0).integers(programs.vocabulary, size=count, dtype=np.int32)
+    prompt = _made_up(programs, sizes.chunk[-1] - 1)  # so that the last chunk has padding
 
     def read(size: int) -> list[Any]:
-        state = programs.initial(of_prompt=True)
-        for start in range(0, count, size):
-            real, end = prompt[start : start + size], min(start + size, sizes.context[-1])
-            prefill = programs.executables[Shape("prefill", round_up(sizes.context, end), size)]
-            tokens = np.pad(real, (0, size - len(real)), "edge")
-            token, *state = prefill.execute([tokens, start, len(real), *greedy(1), *state]).wait()
-        in_use = (
-            tuple(slice(count if name == "context" else None) for name in leaf.shape)
-            for leaf in programs.state.leaves
-        )
-        return [np.asarray(token), *map(cut_out, map(np.asarray, state), in_use)]
+        token, state = _read(programs, prompt, size)
+        # Narrow arithmetic may well choose another of a made-up prompt's unlikely tokens.
+        return [
+            *[np.asarray(token)] * (not programs.pack.narrow),
+            *_cut(programs, state, len(prompt)),
+        ]
 
     try:
         first = read(sizes.chunk[0])
-        return all(all(map(probes.are_close, first, read(size))) for size in sizes.chunk[1:])
+        return all(_are_alike(programs, first, read(size)) for size in sizes.chunk[1:])
     except Error:  # a model may well fail on a made-up prompt, which then shows nothing
         return False
+
+
+def _keeps_its_past(programs: Programs) -> bool:
+    """A chunk of a prompt is read by itself, with what follows it, and token by token."""
+    sizes, run = programs.sizes, programs.executables
+    count = min(sizes.chunk[0], sizes.context[-1] - 1)
+    prompt = _made_up(programs, min(max(2 * count, sizes.chunk[-1]), sizes.context[-1]))
+    alone = _cut(programs, _read(programs, prompt[:count], sizes.chunk[0])[1], count)
+    for size in (sizes.chunk[0], sizes.chunk[-1]):
+        whole = _read(programs, prompt[: len(prompt) // size * size], size)[1]
+        if not _are_alike(programs, alone, _cut(programs, whole, count)):
+            return False
+    first = _read(programs, prompt[:1], sizes.chunk[0])[1]
+    every = run[Shape("insert")].execute([0, 0, *first, *programs.initial(of_prompt=False)]).wait()
+    rows, latest = sizes.slots[0], np.zeros(sizes.slots[-1], np.int32)
+    for position in range(1, len(prompt[: count + 1])):
+        step = run[Shape("step", round_up(sizes.context, position + 1), rows)]
+        latest[0], positions = prompt[position], np.array([position, *[0] * (rows - 1)], np.int32)
+        _, *every = step.execute([positions, *greedy(rows), latest, *every[1:]]).wait()
+    stepped = run[Shape("keep", round_up(sizes.context, count))].execute([0, *every]).wait()
+    return _are_alike(programs, alone, _cut(programs, stepped, count))
+
+
+def _made_up(programs: Programs, count: int) -> Any:
+    return np.random.default_rng(0).integers(programs.vocabulary, size=count, dtype=np.int32)
+
+
+def _read(programs: Programs, prompt: Any, size: int) -> tuple[Any, list[Any]]:
+    """The token and the state after a prompt, in chunks of one size."""
+    sizes, state = programs.sizes, programs.initial(of_prompt=True)
+    for start in range(0, len(prompt), size):
+        real, end = prompt[start : start + size], min(start + size, sizes.context[-1])
+        prefill = programs.executables[Shape("prefill", round_up(sizes.context, end), size)]
+        tokens = np.pad(real, (0, size - len(real)), "edge")
+        token, *state = prefill.execute([tokens, start, len(real), *greedy(1), *state]).wait()
+    return token, state
+
+
+def _cut(programs: Programs, state: Sequence[Any], count: int) -> list[Any]:
+    in_use = (
+        tuple(slice(count if name == "context" else None) for name in leaf.shape)
+        for leaf in programs.state.leaves
+    )
+    return [part.copy() for part in map(cut_out, map(np.asarray, state), in_use)]
+
+
+def _are_alike(programs: Programs, first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """A narrow packing turns a difference in the last bit into one of its own last bit."""
+    if not programs.pack.narrow:
+        return all(map(probes.are_close, first, second))
+    pairs = ((np.float64(a), np.float64(b)) for a, b in zip(first, second, strict=True))
+    return all(np.linalg.norm(a - b) <= _NARROW_ROUNDING * np.linalg.norm(a) for a, b in pairs)
 
 
 def _of_lengths(subject: Subject, base: Sizes, lengths: Sequence[int]) -> str | None:

@@ -1,5 +1,6 @@
 """Generates tokens for many requests at once, which join and leave between steps."""
 
+import functools
 import numbers
 import secrets
 import warnings
@@ -22,6 +23,7 @@ from ifrt_py.serving.admission.fair_share import FairShare, checked_fair
 from ifrt_py.serving.admission.lifetime import ClosedByWith, Lifetime
 from ifrt_py.serving.compiling import Progress, checked_progress
 from ifrt_py.serving.engine.generation import Generation, GenerationParams, SamplingSettings
+from ifrt_py.serving.engine.prefixes import PrefixCache, Prefixes
 from ifrt_py.serving.engine.scheduler import SlotScheduler
 from ifrt_py.serving.engine.sizes import Sizes
 from ifrt_py.serving.engine.stream import Stream
@@ -37,7 +39,7 @@ class Engine(ClosedByWith):
 
     Args:
         client: Where to run.
-        weights: The first argument of both functions. They are bound with `pack=True`.
+        weights: The first argument of both functions.
         prefill: `(weights, state, tokens, start, count, length) -> (logits, state)`. It reads a
             chunk of one prompt into a state of one slot. The first `count` of `tokens` are real,
             and begin at the position `start`. The logits are those after the last real one.
@@ -49,6 +51,10 @@ class Engine(ClosedByWith):
             `"chunk"`. Each is a list, or the largest, which then comes with powers of two below it.
         max_waiting: How many requests may wait for a slot.
         fair: Gives slots, and places to wait, to the tenants that have had the least of the device.
+        pack: As for `LoadedExecutable.bind`. By default True, and quiet if that packs nothing.
+        prefixes: Keeps the state of ended requests, so that a prompt which begins alike is not read
+            again. It takes your word that the state at a position depends only on the tokens up to
+            there, and is refused if a trial shows otherwise.
         options: For each compile. With a `cache`, later starts are quicker.
         progress: As for `Buckets`.
         unchecked: Takes your word that a step treats its slots apart, and that its `length` changes
@@ -66,12 +72,18 @@ class Engine(ClosedByWith):
         sizes: Mapping[str, int | Iterable[int]],
         max_waiting: int = 1024,
         fair: FairShare | None = None,
+        pack: bool | str | None = None,
+        prefixes: PrefixCache | None = None,
         options: CompileOptions | None = None,
         progress: Progress | None = None,
         unchecked: bool = False,
     ) -> None:
         # These import jax.
-        from ifrt_py.serving.engine.checks import reads_alike_in_any_chunks, why_alone
+        from ifrt_py.serving.engine.checks import (
+            check_prefixes,
+            reads_alike_in_any_chunks,
+            why_alone,
+        )
         from ifrt_py.serving.engine.programs import Programs
         from ifrt_py.serving.engine.runner import Runner
 
@@ -79,22 +91,32 @@ class Engine(ClosedByWith):
         max_waiting, self._sizes = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
         fair = checked_fair(fair)
         is_checked = not checks.flag("unchecked", unchecked)
-        programs = Programs(prefill, step, state, self._sizes)
+        if not isinstance(prefixes, PrefixCache | None):
+            raise InvalidArgumentError(
+                f"prefixes should be a serving.PrefixCache(), got {prefixes!r}"
+            )
+        model = prefill, step, state
+        programs = Programs(*model, self._sizes, pack, keeps_prefixes=prefixes is not None)
         with request("engine start", **{STARTUP_KEY: True}):
             programs.compile(client, weights, options, progress)
             if is_checked and (problem := why_alone(programs, client, weights, options)):
                 message = f"the engine runs one stream at a time, as {problem}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
                 self._sizes = attrs.evolve(self._sizes, slots=[1])
-                programs = Programs(prefill, step, state, self._sizes)
+                programs = Programs(*model, self._sizes, pack, keeps_prefixes=prefixes is not None)
                 programs.compile(client, weights, options, progress)
             self._sample = sample = next(iter(programs.executables.values()))
             self._admission = Admission[Generation](
                 sample, self._sizes.slots[-1], max_waiting, fair
             )
             self._scheduler = SlotScheduler(self._admission)
-            runner = Runner(programs, self._scheduler, lambda a: client.put(a, sample.devices[0]))
+            put = functools.partial(client.put, where=sample.devices[0])
+            runner = Runner(
+                programs, self._scheduler, put, Prefixes(prefixes) if prefixes else None
+            )
             runner.warm_up()
+            if is_checked and prefixes is not None:
+                check_prefixes(programs, options)
             if is_checked:
                 runner.may_shorten_chunks = reads_alike_in_any_chunks(programs, options)
         self._vocabulary = programs.vocabulary

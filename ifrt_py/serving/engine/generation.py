@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from ifrt_py.core.errors import Error
 from ifrt_py.core.execute_options import ExecuteOptions
+from ifrt_py.core.outcomes import outcome_of
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.admission.queued_request import QueuedRequest, Result, Stage, failure_like
 from ifrt_py.system.latch import Latch
@@ -47,6 +48,7 @@ class Generation(QueuedRequest):
         tokens: Those that its reader may have. The list only grows.
         news: Opens at the next token, and is then replaced; or at the end.
         position: How many tokens of its prompt and its own are in work that has been launched.
+        reused: How many of those came from a cache of prefixes.
         times: When the first and the latest token came, on the monotonic clock.
     """
 
@@ -59,7 +61,7 @@ class Generation(QueuedRequest):
         priority: int,
     ) -> None:
         super().__init__(exe, "generation", options, timeout, priority)
-        self.params, self.position = params, 0
+        self.params, self.position, self.reused = params, 0, 0
         self.tokens: list[int] = []
         self.news = Latch()
         self.times: tuple[float, float] | None = None
@@ -70,6 +72,12 @@ class Generation(QueuedRequest):
         """Whether it wants more than has been launched. Its last token is never read."""
         last = len(self.params.prompt) + self.params.max_tokens - 1
         return self.stage is not Stage.ENDED and self.position < last
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its state may be wrong. A caller that stops it early has not spoiled that."""
+        error = self.result.value
+        return isinstance(error, BaseException) and outcome_of(error) == "failed"
 
     def failure(self, error: BaseException) -> Error:
         """For an execution that served it alone."""

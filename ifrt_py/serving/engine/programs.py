@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ifrt_py.backend import Pack
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.program import Program
@@ -26,10 +27,10 @@ _NUMBER = np.zeros((), np.int32)
 class Shape(NamedTuple):
     """Names a program. `size` counts the tokens of a chunk, or the rows of a step.
 
-    Those that only copy have no `length`, as they take whole slots.
+    Those that copy whole slots have no `length`.
     """
 
-    kind: Literal["prefill", "step", "clear", "insert", "move", "wipe"]
+    kind: Literal["prefill", "step", "clear", "insert", "move", "wipe", "keep", "reuse"]
     length: int = 0
     size: int = 1
 
@@ -37,20 +38,37 @@ class Shape(NamedTuple):
 class Programs:
     """A prompt is read into a state of one slot, which is cleared first, and then inserted into the
     state of all slots. A move fills the gap that a request leaves there. A slot that is left empty
-    is wiped before a step has it as a row of padding.
+    is wiped before a step has it as a row of padding. With a cache of prefixes, a slot is
+    kept when its request ends, and a later prompt's state may reuse it in place of being cleared.
 
     That state comes with each slot's latest token, so a step needs nothing from the one before,
     and with the tokens that the slot has generated, for the penalties.
-    Each program takes its state last, donated, and gives it back last.
+    Each program takes its state last, donated, and gives it back last. `keep` only reads it.
 
     Attributes:
         vocabulary: The number of logits.
     """
 
     def __init__(
-        self, prefill: Callable[..., Any], step: Callable[..., Any], state: Any, sizes: Sizes
+        self,
+        prefill: Callable[..., Any],
+        step: Callable[..., Any],
+        state: Any,
+        sizes: Sizes,
+        pack: bool | str | None = None,
+        *,
+        keeps_prefixes: bool = False,
     ) -> None:
         self.sizes, self.state = sizes, StateShape(state, sizes.context[-1])
+        self.pack = Pack().extended(1, True if pack is None else pack)
+        self._warns, self._keeps_prefixes = pack is not None, keeps_prefixes
+        if keeps_prefixes and (
+            lacking := [a for a in self.state.leaves if "context" not in a.shape]
+        ):
+            raise InvalidArgumentError(
+                f'a prefix is cut out along "context", and the state has {lacking[0]!r}; '
+                "leave prefixes out for this model"
+            )
         self.executables: dict[Shape, LoadedExecutable] = {}
         self.vocabulary = 0
         self._prefill, self._step = prefill, step
@@ -68,7 +86,9 @@ class Programs:
         def take(shape: Shape, executable: LoadedExecutable) -> None:
             nonlocal shared
             if shape.kind in ("prefill", "step"):
-                shared = shared or Weights(client, executable, [weights], packed=1)
+                shared = shared or Weights(
+                    client, executable, [weights], self.pack, warns=self._warns
+                )
                 executable = shared.bind(executable)
             self.executables[shape] = executable
 
@@ -91,6 +111,8 @@ class Programs:
         for length in self.sizes.context:
             yield from (Shape("step", length, rows) for rows in self.sizes.slots)
             yield from (Shape("prefill", length, n) for n in self.sizes.chunk if n <= length)
+            if self._keeps_prefixes:
+                yield from (Shape("keep", length), Shape("reuse", length))
         yield from (Shape("clear"), Shape("insert"))
         if self.sizes.slots[-1] > 1:
             yield from (Shape("move"), Shape("wipe"))
@@ -107,6 +129,8 @@ class Programs:
             "insert": (self._inserted, (_NUMBER, _NUMBER, one, every)),
             "move": (self._moved, (_NUMBER, _NUMBER, every)),
             "wipe": (self._wiped, (_NUMBER, every)),
+            "keep": (self._kept, (_NUMBER, every)),
+            "reuse": (self._reused, (_NUMBER, self.state.initial(1, shape.length), one)),
         }
         method, examples = kinds[shape.kind]
 
@@ -114,7 +138,8 @@ class Programs:
             return method(*args, length=shape.length) if shape.length else method(*args)
 
         named.__name__ = shape.kind
-        return Program.from_jax(named, *examples, donate_argnums=len(examples) - 1)
+        donated = () if shape.kind == "keep" else len(examples) - 1
+        return Program.from_jax(named, *examples, donate_argnums=donated)
 
     def bare_step(self, weights: Any, rows: int, length: int) -> Program:
         """The model's own step, from its weights, state, tokens and positions."""
@@ -157,6 +182,12 @@ class Programs:
     def _wiped(self, slot: Any, every: Any) -> Any:
         latest, made, state = every
         return latest.at[slot].set(0), made.at[slot].set(-1), self.state.cleared(state, slot)
+
+    def _kept(self, slot: Any, every: Any, *, length: int) -> Any:
+        return self.state.read(every[-1], slot, length)
+
+    def _reused(self, count: Any, parts: Any, one: Any, *, length: int) -> Any:
+        return self.state.begun_with(one, parts, count)
 
     def _checked(self, name: str, answer: Any, state: Any, rows: tuple[int, ...]) -> Any:
         def types(tree: Any) -> Any:

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
-from ifrt_py.core.events import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
+from ifrt_py.core.events import PROMPT_TOKENS_COUNTER, REUSED_TOKENS_COUNTER, TOKENS_COUNTER
 from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.admission.queued_request import Stage, shared_failures
 from ifrt_py.serving.engine.device_state import DeviceState
 from ifrt_py.serving.engine.generation import Generation, greedy
+from ifrt_py.serving.engine.prefixes import Prefix, Prefixes
 from ifrt_py.serving.engine.programs import Programs, Shape
 from ifrt_py.serving.engine.scheduler import SlotScheduler
 from ifrt_py.serving.engine.sizes import round_up
@@ -31,6 +33,7 @@ class _Launched(NamedTuple):
     result: ExecuteResult
     since: float
     gives_tokens: bool
+    kept: Prefix | None = None
 
 
 class Runner:
@@ -42,8 +45,13 @@ class Runner:
     """
 
     def __init__(
-        self, programs: Programs, scheduler: SlotScheduler, put: Callable[[Any], Any]
+        self,
+        programs: Programs,
+        scheduler: SlotScheduler,
+        put: Callable[[Any], Any],
+        prefixes: Prefixes | None,
     ) -> None:
+        self._prefixes = prefixes
         self._programs, self._scheduler, self._sizes = programs, scheduler, programs.sizes
         self._prompt = DeviceState(lambda: put(programs.initial(of_prompt=True)))
         self._slots = DeviceState(lambda: put(programs.initial(of_prompt=False)))
@@ -63,7 +71,9 @@ class Runner:
             given = [*(self._prompt.arrays if shape.kind == "insert" else ()), *state.arrays]
             zeros = [np.zeros(spec.shape, spec.dtype) for spec in executable.inputs[: -len(given)]]
             began = time.monotonic()
-            state.replace(executable.execute([*zeros, *given]).wait())
+            outputs = executable.execute([*zeros, *given]).wait()
+            if shape.kind != "keep":
+                state.replace(outputs)
             self._seconds[shape] = time.monotonic() - began
         for state in self._prompt, self._slots:
             state.lose()
@@ -75,6 +85,7 @@ class Runner:
             self._scheduler.cancel_dropped()
         self._prompt.lose()
         self._slots.lose()
+        self._prefixes = None
 
     def _advance(self) -> bool:
         """Launches something or waits for something. False if there was neither."""
@@ -95,7 +106,8 @@ class Runner:
 
     def _launch_next(self) -> bool:
         # A cancelled prompt's last chunks could still fail, and spoil the state for the next.
-        if not self._reading and not self._using(self._prompt):
+        # And the next prompt may go on from a slot that is being kept just now.
+        if not self._reading and not self._using(self._prompt) and not self._is_keeping():
             self._reading = self._scheduler.assign_slot()
         generation = self._reading
         has_chunk = generation is not None and generation.position < len(generation.params.prompt)
@@ -113,6 +125,7 @@ class Runner:
             self._reading = None
         for slot in reversed(range(len(self.streaming))):
             if not self.streaming[slot].needs_steps:
+                self._keep(slot)
                 self._scheduler.free_slot(self.streaming[slot])
                 last = self.streaming.pop()
                 if slot < (source := len(self.streaming)):
@@ -120,9 +133,9 @@ class Runner:
                     self._launch(Shape("move"), [last], [slot, source], {})
 
     def _read_chunk(self, generation: Generation) -> None:
-        start, prompt = generation.position, generation.params.prompt
-        if start == 0 and self._prompt.used:
+        if generation.position == 0 and not self._reuse(generation) and self._prompt.used:
             self._launch(Shape("clear"), [generation], [], _PROMPT)
+        start, prompt = generation.position, generation.params.prompt
         shape = self._chunk(start, len(prompt) - start)
         tokens = prompt[start : start + shape.size]
         generation.position += len(tokens)
@@ -136,6 +149,34 @@ class Runner:
             args,
             {PROMPT_TOKENS_COUNTER: len(tokens), TOKENS_COUNTER: int(is_last)},
         )
+
+    def _reuse(self, generation: Generation) -> bool:
+        """Its last token is always read, for the logits. Chunks begin where they always could."""
+        if self._prefixes is None:
+            return False
+        tenant = self._prefixes.tenant_of(generation.request.custom_options)
+        prefix, count = self._prefixes.find(tenant, generation.params.prompt[:-1])
+        if prefix is None or not (count := count - count % self._sizes.chunk[0]):
+            return False
+        self._prefixes.note_used(prefix)
+        generation.position = generation.reused = count
+        counters = {**_PROMPT, REUSED_TOKENS_COUNTER: count}
+        self._launch(Shape("reuse", prefix.length), [generation], [count, *prefix.arrays], counters)
+        return True
+
+    def _keep(self, slot: int) -> None:
+        """Copies a slot for the cache, unless that has its tokens or could not hold them."""
+        generation, prefixes = self.streaming[slot], self._prefixes
+        if prefixes is None or generation.has_failed:
+            return
+        known = np.append(generation.params.prompt, np.array(generation.tokens, np.int32))
+        count = min(generation.position, len(known))
+        tokens = known[: count - count % self._sizes.chunk[0]]
+        tenant = prefixes.tenant_of(generation.request.custom_options)
+        length = round_up(self._sizes.context, len(tokens))
+        kept = Prefix(tenant, tokens, length, self._programs.state.initial(1, length))
+        if prefixes.find(tenant, tokens)[1] < len(tokens) and kept.size <= prefixes.max_bytes:
+            self._launch(Shape("keep", length), [generation], [slot], {}, kept)
 
     def _chunk(self, start: int, left: int) -> Shape:
         lengths = self._sizes.context
@@ -168,11 +209,11 @@ class Runner:
     def _start_streaming(self, generation: Generation) -> None:
         """Only once the prompt has succeeded, or its failure would spread to all slots."""
         self._reading, slot = None, len(self.streaming)
-        if not generation.needs_steps:
-            return
+        if not generation.needs_steps and (self._prefixes is None or generation.has_failed):
+            return  # or else it passes through a slot, from which it is kept
         self.streaming.append(generation)
         self._slots.used.add(slot)
-        args = [slot, generation.tokens[0], *self._prompt.arrays]
+        args = [slot, generation.tokens[0] if generation.tokens else 0, *self._prompt.arrays]
         self._launch(Shape("insert"), [generation], args, _PROMPT)
 
     def _launch(
@@ -181,6 +222,7 @@ class Runner:
         generations: Sequence[Generation],
         args: list[Any],
         counters: Mapping[str, int],
+        kept: Prefix | None = None,
     ) -> None:
         state, members = self._state_of(shape), [generation.request for generation in generations]
         for member in members:
@@ -189,17 +231,18 @@ class Runner:
             result = self._programs.executables[shape].execute_for(members, [*args, *state.arrays])
         except Exception as cause:
             raise _Failure(state) from cause
-        state.replace(result.outputs)
+        if kept is None:
+            state.replace(result.outputs)
         payers, gives_tokens = (
             self._scheduler.begin_charge(generations),
             bool(counters.get(TOKENS_COUNTER)),
         )
         self._launched.append(
-            _Launched(shape, generations, payers, result, time.monotonic(), gives_tokens)
+            _Launched(shape, generations, payers, result, time.monotonic(), gives_tokens, kept)
         )
 
     def _finish_first(self) -> None:
-        shape, generations, payers, result, since, gives_tokens = self._launched[0]
+        shape, generations, payers, result, since, gives_tokens, kept = self._launched[0]
         try:
             outputs = result.wait()
             tokens = np.asarray(outputs[0]).tolist() if gives_tokens else []
@@ -210,6 +253,8 @@ class Runner:
         began, self._free_since = max(since, self._free_since), time.monotonic()
         self._seconds[shape] += (self._free_since - began - self._seconds[shape]) / 4
         self._scheduler.deliver(generations, tokens)
+        if kept is not None and self._prefixes is not None:
+            self._prefixes.add(attrs.evolve(kept, arrays=outputs))
         if gives_tokens and shape.kind == "prefill" and generations[0] is self._reading:
             self._start_streaming(generations[0])
 
@@ -229,11 +274,14 @@ class Runner:
             self._scheduler.admission.end(generation, error)
         state.lose()
 
+    def _is_keeping(self) -> bool:
+        return any(each.kept is not None for each in self._launched)
+
     def _using(self, state: DeviceState) -> list[_Launched]:
         return [each for each in self._launched if self._state_of(each.shape) is state]
 
     def _state_of(self, shape: Shape) -> DeviceState:
-        return self._prompt if shape.kind in ("prefill", "clear") else self._slots
+        return self._prompt if shape.kind in ("prefill", "clear", "reuse") else self._slots
 
 
 class _Failure(Exception):  # noqa: N818 - it never leaves this module

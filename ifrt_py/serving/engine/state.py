@@ -30,9 +30,9 @@ class StateShape:
         """The pytree, with no memory."""
         return self._structure.unflatten(self.initial(slots))
 
-    def initial(self, slots: int) -> list[Any]:
+    def initial(self, slots: int, length: int | None = None) -> list[Any]:
         """The flat arrays, which take memory only when they are copied."""
-        sizes = {"slots": slots, "context": self._context}
+        sizes = {"slots": slots, "context": length or self._context}
         return [
             np.broadcast_to(np.array(leaf.fill, leaf.dtype), shape_at(leaf, sizes))
             for leaf in self.leaves
@@ -44,13 +44,22 @@ class StateShape:
         parts = [jnp.full(shape_at(leaf, sizes), leaf.fill, leaf.dtype) for leaf in self.leaves]
         return self.written(state, slot, parts)
 
-    def read(self, state: Any, slot: Any) -> list[Any]:
-        """One slot of each array."""
-        sizes = {"slots": 1, "context": self._context}
+    def read(self, state: Any, slot: Any, length: int | None = None) -> list[Any]:
+        """One slot of each array, or its first `length` positions."""
+        sizes = {"slots": 1, "context": length or self._context}
         return [
             jax.lax.dynamic_slice(array, _corner(leaf, slot), shape_at(leaf, sizes))
             for leaf, array in zip(self.leaves, jax.tree.leaves(state), strict=True)
         ]
+
+    def begun_with(self, state: Any, parts: list[Any], count: Any) -> Any:
+        """A state of one slot with the first `count` positions of `parts`, and else as at first."""
+
+        def kept(leaf: Padded, part: Any) -> Any:
+            positions = jax.lax.broadcasted_iota(np.int32, part.shape, leaf.shape.index("context"))
+            return jnp.where(positions < count, part, np.array(leaf.fill, leaf.dtype))
+
+        return self.written(self.cleared(state, 0), 0, list(map(kept, self.leaves, parts)))
 
     def written(self, state: Any, slot: Any, parts: list[Any]) -> Any:
         """`state` with what `read` gave in `slot`."""

@@ -35,6 +35,11 @@ class Stream:
         return self._generation.finish_reason
 
     @property
+    def reused_tokens(self) -> int:
+        """How many of the prompt's tokens came from a `PrefixCache`, and were not read."""
+        return self._generation.reused
+
+    @property
     def waited(self) -> float | None:
         """The seconds from `generate` until it had a slot, or None if it has had none."""
         return self._generation.result.waited

@@ -6,9 +6,15 @@ import numpy as np
 from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.store.merged_steps import STEPS
 from ifrt_profiling.store.store import Store
-from ifrt_py.extend import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
+from ifrt_py.extend import PROMPT_TOKENS_COUNTER, REUSED_TOKENS_COUNTER, TOKENS_COUNTER
 
-_COUNTERS = ((STEPS, 1), (PROMPT_TOKENS_COUNTER, NONE), (TOKENS_COUNTER, 0))  # with their defaults
+# With their defaults.
+_COUNTERS = (
+    (STEPS, 1),
+    (PROMPT_TOKENS_COUNTER, NONE),
+    (TOKENS_COUNTER, 0),
+    (REUSED_TOKENS_COUNTER, 0),
+)
 
 
 @attrs.frozen
@@ -22,6 +28,7 @@ class Generation:
         first_token_ns: From the request's start to its first token, or None if it had none.
         token_ns: The mean time from one token to the next, or None if it had no second token, or
             several streams.
+        reused_tokens: How many more of the prompt's came from a cache of prefixes.
     """
 
     prompt_tokens: int
@@ -29,6 +36,7 @@ class Generation:
     slot_wait_ns: int
     first_token_ns: int | None
     token_ns: int | None
+    reused_tokens: int = 0
 
 
 class Generations:
@@ -43,14 +51,14 @@ class Generations:
 
     def __init__(self, store: Store, owner: Column, run_end: Column, requests: int) -> None:
         self._records = records = store.records
-        counted = np.zeros((3, records.size), np.int64)
+        counted = np.zeros((len(_COUNTERS), records.size), np.int64)
         counted[1] = NONE
         for row in store.detailed_rows():
             counters = store.detail(row).counters
             if TOKENS_COUNTER in counters or PROMPT_TOKENS_COUNTER in counters:
                 found = (counters.get(name, usual) for name, usual in _COUNTERS)
                 counted[:, row] = [n if type(n) is int and 0 <= n < 2**31 else NONE for n in found]
-        steps, self._prompt, tokens = counted
+        steps, self._prompt, tokens, self._reused = counted
         self.steps, self.is_prefill = np.maximum(steps, 1), self._prompt != NONE
         self._tokens = np.where(records.error == NONE, np.maximum(tokens, 0), 0)
         self.has_prompt = totals(owner, self.is_prefill, requests) > 0
@@ -72,4 +80,5 @@ class Generations:
             slot_wait_ns=int(records.dispatch_ns[first] + records.queue_ns[first]),
             first_token_ns=began - start_ns if streams else None,
             token_ns=(last - began) // (tokens - 1) if streams == 1 and tokens > 1 else None,
+            reused_tokens=int(np.maximum(self._reused[prompt], 0).sum()),
         )

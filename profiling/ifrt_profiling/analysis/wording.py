@@ -136,7 +136,8 @@ def generation_text(made: Generation) -> str:
     text = f"It waited {duration_text(made.slot_wait_ns)} for a slot"
     if made.first_token_ns is not None:
         text += f", and its first token was computed after {duration_text(made.first_token_ns)}"
-    text += f". It read {counted(made.prompt_tokens, 'token')} and computed {made.tokens:,}"
+    reused = f"reused {counted(made.reused_tokens, 'token')}, " * (made.reused_tokens > 0)
+    text += f". It {reused}read {counted(made.prompt_tokens, 'token')} and computed {made.tokens:,}"
     return text + ("." if made.token_ns is None else f", one every {duration_text(made.token_ns)}.")
 
 

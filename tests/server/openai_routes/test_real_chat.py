@@ -29,6 +29,10 @@ def test_a_session_from_the_first_answer_to_sigterm(serve):
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (37, 7)
     stopped = chat("What is the capital of France?", "stopped", stop="l of F", stream=True)
     assert text_of(stopped) == "The capita"
+    again = chat("What is the capital of France?", "again")
+    other = server.chat("What is the capital of France?", {"X-Tenant": "globex"}, temperature=0)
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in (again, other)] == [32, 0]
+    assert again.choices[0].message == other.choices[0].message == whole.choices[0].message
 
     body, headers = {"messages": user(STORY), "temperature": 0}, {"X-Request-ID": "left plain"}
     streamed = chat(STORY, "left stream", stream=True)

@@ -103,6 +103,17 @@ def test_weights_are_packed_on_the_server_and_can_be_read_and_replaced(client):
         bound(x)
 
 
+def test_one_workers_narrow_packing_rounds_nobody_elses_weights(client, connect):
+    w, x = weight(256, 128, seed=3), normal(4, 256)
+    program = ifrt.Program.from_jax(lambda w, x: x @ w, w, x)
+    narrow = client.compile(program).bind(w, pack="int8")
+    assert 1e-4 < np.abs(np.asarray(narrow(x)) - x @ w).max() < 0.05
+    assert_close(connect().compile(program).bind(w, pack=True)(x), x @ w)
+    np.testing.assert_array_equal(narrow.bound_arrays[0], w)
+    with pytest.warns(RuntimeWarning, match="of w, it goes into multiply"):
+        client.compile(ifrt.Program.from_jax(lambda w: w * 2, w)).bind(w, pack=True)
+
+
 def test_a_queues_deadline_stops_the_run_on_the_server(server, client):
     spin = ifrt_remote.served_model(client, "spin")
     with serving.Queue(spin) as queue:

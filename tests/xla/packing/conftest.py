@@ -15,6 +15,7 @@ def client():
 
 @pytest.fixture(scope="module", params=["avx512", "avx2", "neon"])
 def each_instruction_set(request, client):
+    """Less `avx512dot`, which differs only for narrow packings, whose tests name it."""
     if request.param not in native.extension().packed_handlers():
         pytest.skip(f"this processor has no {request.param}")
     with pytest.MonkeyPatch.context() as patch:

@@ -134,7 +134,7 @@ def test_bound_arrays_serve_any_other_executable(client, exe):
 
 def test_donation_follows_an_argument_that_moves(client):
     def step(table, ids, state):
-        return state + table[ids] @ table.T
+        return state + table[:, ids].T @ table.T
 
     table, ids = weight(64, 64), np.arange(5, dtype="i4")
     exe = client.compile(ifrt.Program.from_jax(step, table, ids, X, donate_argnums=2))

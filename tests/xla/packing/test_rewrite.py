@@ -81,7 +81,7 @@ def swapping(w, x):
         (lambda w, x: x @ w[1:3], STACK),
         (lambda w, x: x @ jnp.broadcast_to(w, (64, 64)), W[0]),
         (lambda w, x: jnp.einsum("ek,ekn->en", x[:3], w), STACK),
-        (lambda w, x: x @ w.astype("float32"), W.astype("float16")),
+        (lambda w, x: x @ w.astype("float32"), W.astype("int8")),
         (lambda w, x: x @ w.astype("float16").astype("float32"), W),
         (lambda w, x: x.astype("float64") @ w, W.astype("float64")),
         (lambda w, x: x[:0] @ w, W),
@@ -91,6 +91,7 @@ def swapping(w, x):
         (swapping, W),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*no weight was packed")
 def test_anything_else_is_a_plain_bind(client, fn, weights):
     packed = checked(client, fn, weights, X)
     assert packed.packed == () and isinstance(packed.bound_arrays[0], jax.Array)
@@ -99,7 +100,7 @@ def test_anything_else_is_a_plain_bind(client, fn, weights):
 
 def test_a_weight_with_another_use_is_also_held_as_it_is(client):
     def tied(weights, ids):
-        return weights["table"][ids] @ weights["table"].T @ weights["w"], weights["returned"]
+        return weights["table"][:, ids].T @ weights["table"].T @ weights["w"], weights["returned"]
 
     weights = {"returned": W, "table": W, "unused": W, "w": W}
     packed = checked(client, tied, weights, np.arange(4, dtype="i4"))

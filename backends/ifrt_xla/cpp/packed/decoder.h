@@ -22,6 +22,7 @@ class Decoder {
 
   // `sizes` has the axes of the rows, and then the columns, the depth and the values' columns.
   bool Decode(Kernel Kernels::* kernel, ffi::AnyBuffer out, Numbers sizes, Numbers steps) {
+    if (kernel == &Kernels::lookup) return DecodeLookup(out, sizes);
     const bool is_rows = kernel == &Kernels::rows, is_product = kernel == &Kernels::product;
     const size_t own = is_rows ? 0 : is_product ? 3 : 4;
     if (!TakeSizes(sizes) || args_.size() < own || args_.size() - own > kMaxSteps ||
@@ -30,7 +31,8 @@ class Decoder {
     const int64_t rows = formula_.rows, columns = formula_.columns, depth = work_.depth;
     if (is_product) {
       work_.left = Dense(Operand(0), rows, depth);
-      TakeWeight(Operand(1), Operand(2));
+      if (Operand(2).size_bytes() < sizeof(int64_t)) return false;
+      TakeWeight(Operand(1), *static_cast<const int64_t*>(Operand(2).untyped_data()));
     } else if (!is_rows) {
       // Each may be a slice of its operand. The fourth operand says where they start.
       if (Operand(3).size_bytes() != 3 * sizeof(int64_t)) return false;
@@ -51,6 +53,15 @@ class Decoder {
 
  private:
   static constexpr int64_t kMaxSize = INT32_MAX;  // so that no product of two overflows
+
+  // The operands are the indices and the table.
+  bool DecodeLookup(ffi::AnyBuffer out, Numbers sizes) {
+    if (!TakeSizes(sizes) || args_.size() != 2) return false;
+    work_.indices = static_cast<const int64_t*>(Operand(0).untyped_data());
+    work_.out = Dense(out, formula_.rows, work_.depth);
+    TakeWeight(Operand(1), 0);
+    return fits_ && Operand(0).size_bytes() == formula_.rows * sizeof(int64_t);
+  }
 
   bool TakeSizes(Numbers sizes) {
     auto is_size = [](int64_t n) { return 0 < n && n <= kMaxSize; };
@@ -83,12 +94,20 @@ class Decoder {
   }
 
   // The weight is one of a stack. Its index is clamped, as that of a dynamic slice is.
-  void TakeWeight(ffi::AnyBuffer stack, ffi::AnyBuffer index) {
-    const int64_t each = (formula_.columns + kPanel - 1) / kPanel * kPanel * work_.depth;
-    const int64_t count = Floats(stack) / each;
-    if (!(fits_ &= count > 0 && index.size_bytes() >= sizeof(int64_t))) return;
-    const int64_t wanted = *static_cast<const int64_t*>(index.untyped_data());
-    work_.right = {Data(stack) + std::clamp<int64_t>(wanted, 0, count - 1) * each, nullptr};
+  // A line before the stack has its format and its length, as the values may decide the format.
+  void TakeWeight(ffi::AnyBuffer stack, int64_t index) {
+    const int64_t words = stack.element_type() == ffi::U32 ? stack.element_count() : 0;
+    const auto* header = static_cast<const uint32_t*>(stack.untyped_data());
+    if (!(fits_ &= words > kPanel && Format(header[0]) <= Format::kBothInt8)) return;
+    work_.format = Format(header[0]);
+    const int64_t count = header[1], each = (formula_.columns + kPanel - 1) / kPanel * kPanel * Lines();
+    if (!(fits_ &= 0 < count && count <= (words - kPanel) / each)) return;
+    work_.right = {Data(stack) + kPanel + std::clamp<int64_t>(index, 0, count - 1) * each, nullptr};
+  }
+
+  int64_t Lines() const {
+    if (work_.format == Format::kBothInt8) return (work_.depth + kGroup - 1) / kGroup * (kGroup / 4 + 1);
+    return work_.format == Format::kFloat32 ? work_.depth : (work_.depth + 1) / 2;
   }
 
   Strided Dense(ffi::AnyBuffer array, int64_t rows, int64_t columns) {

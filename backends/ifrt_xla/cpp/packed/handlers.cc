@@ -1,6 +1,10 @@
 // The FFI calls that packing/calls.py writes. XLA keeps their attributes alive with the code.
 #include <nanobind/nanobind.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "decoder.h"
 #include "helpers.h"
 
@@ -41,18 +45,36 @@ nb::dict HandlersOf() {
   add("product", Handler<kernels, &Kernels::product>);
   add("rows", Handler<kernels, &Kernels::rows>);
   add("attention", Handler<kernels, &Kernels::attention>);
+  add("lookup", Handler<kernels, &Kernels::lookup>);
   return handlers;
 }
 
+#if defined(__x86_64__)
+// Older compilers' `__builtin_cpu_supports` does not know all of these.
+bool HasFeature(unsigned leaf, unsigned subleaf, int which_register, int bit) {
+  unsigned found[4] = {};
+  __get_cpuid_count(leaf, subleaf, found, found + 1, found + 2, found + 3);
+  return found[which_register] >> bit & 1;
+}
+#endif
+
 }  // namespace
+
+#if defined(__x86_64__)
+const DotProducts dot_products = {/*AVX512_BF16*/ HasFeature(7, 1, 0, 5),
+                                  /*AVX512_VNNI*/ HasFeature(7, 0, 2, 11)};
+#endif
 
 // The handlers of each instruction set that this processor has, the fastest set first.
 nb::dict Handlers() {
   nb::dict sets;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    if (dot_products.bfloat16 || dot_products.int8) sets["avx512dot"] = HandlersOf<avx512dot>();
     sets["avx512"] = HandlersOf<avx512>();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+  }
+  const bool has_f16c = HasFeature(1, 0, 2, 29);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c)
     sets["avx2"] = HandlersOf<avx2>();
 #elif defined(__aarch64__)
   sets["neon"] = HandlersOf<neon>();

@@ -1,5 +1,6 @@
 // The kernels for one instruction set, whose name the build gives as IFRT_INSTRUCTION_SET.
 #include "attention.h"
+#include "lookup.h"
 #include "product.h"
 
 namespace ifrt::packed {
@@ -23,10 +24,17 @@ struct Rows {
   }
 };
 
+template <bool kUsesDots>
+constexpr Kernels kKernels = {{Product<kUsesDots>::PlanOf, Product<kUsesDots>::Run},
+                              {Rows::PlanOf, Rows::Run},
+                              {Attention::PlanOf, Attention::Run},
+                              {Lookup::PlanOf, Lookup::Run}};
+
 }  // namespace
 
-const Kernels IFRT_INSTRUCTION_SET = {{Product::PlanOf, Product::Run},
-                                      {Rows::PlanOf, Rows::Run},
-                                      {Attention::PlanOf, Attention::Run}};
+const Kernels IFRT_INSTRUCTION_SET = kKernels<false>;
+#if defined(__AVX512F__)
+const Kernels avx512dot = kKernels<true>;
+#endif
 
 }  // namespace ifrt::packed

@@ -7,38 +7,64 @@
 namespace ifrt::packed {
 namespace {
 
+template <bool kUsesDots>
 struct Product {
   // A strip of this depth, and the next one, fit a second-level cache of 512 KiB.
   static constexpr int64_t kStrip = 4 * kPanel, kDepth = 768, kBand = 16 * kTileRows;
 
   static Plan PlanOf(const Work& work) {
     const Formula& formula = work.formula;
+    const int64_t left = WithFormat<kUsesDots>(work.format, [&](auto format) {
+      return Least(kBand, formula.rows) * PreparedRow<decltype(format)>(work);
+    });
     // With few rows, the time goes to reading the weight.
     return {CeilDiv(formula.rows, kBand) * CeilDiv(formula.columns, kStrip),
-            kBand * kStrip + ScratchFloats(formula, kStrip),
+            kBand * kStrip + ScratchFloats(formula, kStrip) + left,
             Most(formula.rows, 8) * formula.columns * work.depth};
   }
 
   static void Run(const Work& work, int64_t task, bool next_is_ours, Worker& worker) {
+    WithFormat<kUsesDots>(work.format, [&](auto format) {
+      RunAs<decltype(format)>(work, task, next_is_ours, worker);
+    });
+  }
+
+  // The words that a row of `left` takes in the scratch memory, or 0 if it is read where it lies.
+  template <class F>
+  static int64_t PreparedRow(const Work& work) {
+    return F::kRoundsLeft || work.depth % F::kDepth ? CeilDiv(work.depth, F::kDepth) * F::kLeft : 0;
+  }
+
+  template <class F>
+  static void RunAs(const Work& work, int64_t task, bool next_is_ours, Worker& worker) {
     const Formula& formula = work.formula;
-    const int64_t strips = CeilDiv(formula.columns, kStrip), panel = work.depth * kPanel;
+    const int64_t strips = CeilDiv(formula.columns, kStrip), units = CeilDiv(work.depth, F::kDepth);
     const int64_t row = task / strips * kBand, column = task % strips * kStrip;
     const Part part{row, Least(kBand, formula.rows - row), column,
                     Least(kStrip, formula.columns - column)};
-    const int64_t next_strip = (task + 1) % strips * kStrip * work.depth;
-    const int64_t most = CeilDiv(work.depth, CeilDiv(work.depth, kDepth));
+    const int64_t lines = units * F::kLines, next_strip = (task + 1) % strips * kStrip * lines;
+    const int64_t most = CeilDiv(units, CeilDiv(work.depth, kDepth));
+    float *sums = worker.scratch, *slots = sums + kBand * kStrip;
+    float* out = work.out.data + row * formula.columns + column;
 
-    float *sums = worker.scratch, *out = work.out.data + row * formula.columns + column;
-    for (int64_t done = 0; done < work.depth; done += most) {
-      const int64_t depth = Least(most, work.depth - done),
-                    at = column * work.depth + done * kPanel;
-      const bool is_last = done + depth == work.depth;
-      const int64_t ahead = !is_last ? depth * kPanel : next_is_ours ? next_strip - at : 0;
-      Multiply({work.left.data + row * work.depth + done, work.depth, work.right.data + at, kPanel,
-                panel, sums, kStrip, part.rows, CeilDiv(part.columns, kPanel), depth, done > 0,
-                ahead, is_last ? out : nullptr, formula.columns});
+    const float* left = work.left.data + row * work.depth;
+    int64_t left_row = work.depth;
+    if (const int64_t words = PreparedRow<F>(work)) {
+      float* prepared = slots + ScratchFloats(formula, kStrip);
+      for (int64_t r = 0; worker.first_row != row && r < part.rows; ++r)
+        F::Prepare(left + r * work.depth, work.depth, prepared + r * words, words);
+      worker.first_row = row, left = prepared, left_row = words;
     }
-    Evaluate(formula, part, sums, kStrip, out, formula.columns, sums + kBand * kStrip);
+
+    for (int64_t done = 0; done < units; done += most) {
+      const int64_t count = Least(most, units - done), at = column * lines + done * F::kLines * kPanel;
+      const bool is_last = done + count == units;
+      const int64_t ahead = !is_last ? count * F::kLines * kPanel : next_is_ours ? next_strip - at : 0;
+      Multiply<F>({left + done * F::kLeft, left_row, work.right.data + at, kPanel, lines * kPanel,
+                   sums, kStrip, part.rows, CeilDiv(part.columns, kPanel), count, done > 0, ahead,
+                   is_last ? out : nullptr, formula.columns});
+    }
+    Evaluate(formula, part, sums, kStrip, out, formula.columns, slots);
   }
 };
 

@@ -5,9 +5,16 @@
 
 namespace ifrt::packed {
 
-// A packed matrix is [panels][depth][kPanel]: each row of a panel is one cache line.
+// A packed matrix is [panels][lines][kPanel] words of 32 bits, so that a line is a cache line. It has
+// one or more terms of each column's sum. packing/formats.py writes them, and formats.h reads them.
 constexpr int64_t kPanel = 16;
 constexpr int kMaxSteps = 64;
+
+// With the last two, the other factor is rounded to the same type.
+enum class Format : uint32_t { kFloat32, kBfloat16, kFloat16, kBothBfloat16, kBothInt8 };
+
+// In int8, so many terms share a scale. A line of scales follows their lines.
+constexpr int64_t kGroup = 64;
 
 // packing/formula.py lists the same names in the same order.
 enum class Op : int64_t {
@@ -71,6 +78,9 @@ struct Work {
   // stride, along `depth` and along `value_columns`, and only the last axis of rows shares them.
   Strided left, right, values;
   int64_t depth, value_columns;
+  Format format;  // of a packed `right`
+  // A lookup: each row of `out` is the column of the packed `right` that its index names.
+  const int64_t* indices;
 };
 
 // Tasks write disjoint parts of `out`, and what they write does not depend on who runs them.
@@ -83,6 +93,7 @@ struct Plan {
 struct Worker {
   float* scratch;
   const float *keys = nullptr, *values = nullptr;  // those that attention has packed there
+  int64_t first_row = -1;                          // of the band that a product has rounded there
 };
 
 struct Kernel {
@@ -91,10 +102,16 @@ struct Kernel {
 };
 
 struct Kernels {
-  Kernel product, rows, attention;
+  Kernel product, rows, attention, lookup;
 };
 
-// kernels.cc is compiled once for each of these that the platform has.
-extern const Kernels avx512, avx2, neon;
+// kernels.cc is compiled once for each of these that the platform has. The compilation for
+// AVX-512 also gives `avx512dot`, which uses those of these instructions that the processor has.
+extern const Kernels avx512dot, avx512, avx2, neon;
+
+struct DotProducts {
+  bool bfloat16, int8;
+};
+extern const DotProducts dot_products;
 
 }  // namespace ifrt::packed

@@ -1,0 +1,117 @@
+"""An engine reuses the start of a prompt, with the same tokens, and only within a tenant."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ifrt_profiling
+import ifrt_py as ifrt
+import toy_model
+from ifrt_py import serving
+from ifrt_py.serving.engine.prefixes import Prefix, Prefixes
+
+SIZES = {"slots": [2], "context": [8, 32], "chunk": [4]}
+PAST = serving.Padded(["context", "slots", toy_model.WIDTH], np.float32)
+PROMPT = list(range(1, 14))
+
+
+def prefill(weights, past, tokens, start, count, length):
+    """The toy model, whose count of tokens here follows from the position."""
+    state = {"past": past, "count": (start + 7)[None]}
+    logits, state = toy_model.prefill(weights, state, tokens, start, count, length)
+    return logits, state["past"]
+
+
+def step(weights, past, tokens, positions, length):
+    state = {"past": past, "count": positions + 7}
+    logits, state = toy_model.step(weights, state, tokens, positions, length)
+    return logits, state["past"]
+
+
+def engine_of(client, prefill=prefill, step=step, state=PAST, sizes=SIZES):
+    cache = serving.PrefixCache()
+    return serving.Engine(
+        client, toy_model.WEIGHTS, prefill, step, state, sizes=sizes, prefixes=cache
+    )
+
+
+@pytest.fixture(scope="module")
+def client():
+    with ifrt.get_client() as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def engine(client):
+    with engine_of(client) as engine:
+        yield engine
+
+
+def reused(engine, prompt, count=3, **options):
+    with ifrt.request(options.pop("key", None), **options):
+        stream = engine.generate(prompt, count)
+        assert list(stream) == toy_model.greedy(prompt, count)
+    return stream.reused_tokens
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(1, 13), st.integers(0, 2), st.integers(1, 9)), max_size=4))
+def test_any_prompts_give_the_tokens_that_they_give_with_no_cache(engine, requests):
+    prompts = [PROMPT[:shared] + [20 + own] * 3 * own for shared, own, _ in requests]
+    streams = [engine.generate(p, n) for p, (_, _, n) in zip(prompts, requests, strict=True)]
+    for stream, prompt, (_, _, count) in zip(streams, prompts, requests, strict=True):
+        assert list(stream) == toy_model.greedy(prompt, count) and stream.reused_tokens < len(
+            prompt
+        )
+
+
+def test_a_next_turn_reuses_the_reply_too_and_pays_only_for_what_is_read(client, engine):
+    turn = PROMPT + toy_model.greedy(PROMPT, 10) + [5, 6]
+    with ifrt_profiling.Ledger(client) as ledger:
+        assert reused(engine, PROMPT, 10, tenant="chat") == 0
+        assert reused(engine, turn, tenant="chat", key="turn") == 20
+    why = ledger.explain("turn")
+    assert (why.request.generation.reused_tokens, why.request.generation.prompt_tokens) == (20, 5)
+    assert "reused 20 tokens, read 5 tokens" in str(why)
+
+
+def test_tenants_share_nothing(engine):
+    counts = [reused(engine, PROMPT, 1, tenant=name) for name in ("a", "b", 1, True, "a", 1)]
+    assert counts == [0, 0, 0, 0, 12, 12]
+
+
+def test_a_nan_after_the_prefix_does_not_come_with_it(engine):
+    with ifrt.request(None, tenant="spoiled"), pytest.raises(ifrt.ExecutionError, match="NaN"):
+        list(engine.generate([*PROMPT[:4], toy_model.POISON, 1, 2, 3, 4]))
+    reused(engine, PROMPT, tenant="spoiled")
+
+
+def test_the_cache_keeps_within_its_bytes_and_drops_what_was_used_longest_ago():
+    def prefix(*tokens):
+        return Prefix("t", np.int32(tokens), 8, [np.zeros(100, "u1")])
+
+    cache = Prefixes(serving.PrefixCache(250))
+    for each in (first := prefix(1, 2), prefix(3, 4)):
+        cache.add(each)
+    cache.note_used(first)
+    for each in (prefix(5), prefix(5, 6)):
+        cache.add(each)
+    assert [cache.find("t", np.int32([n, n + 1]))[1] for n in (1, 3, 5)] == [2, 0, 2]
+
+
+def test_a_model_that_does_not_keep_its_past_is_refused(client):
+    def fading(run):
+        def faded(*args):
+            logits, past = run(*args)
+            return logits, past * jnp.float32(0.5)
+
+        return faded
+
+    small = {"slots": [1], "context": [8], "chunk": [4]}
+    with pytest.raises(ifrt.InvalidArgumentError, match="cut out along"):
+        engine_of(client, toy_model.prefill, toy_model.step, toy_model.STATE, small)
+    for model in ((fading(prefill), step), (prefill, fading(step))):
+        with pytest.raises(ifrt.InvalidArgumentError, match="a prefix cannot be reused"):
+            engine_of(client, *model, sizes=small)
