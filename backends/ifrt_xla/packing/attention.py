@@ -80,7 +80,7 @@ class Attention:
                 (stablehlo.concatenate(starts, 0), ()),
             ],
             depth=loops.sizes[_DEPTH],
-            value_columns=loops.sizes[_VALUE_COLUMNS],
+            last_size=loops.sizes[_VALUE_COLUMNS],
             result=(written.value.type, strides(written, [_VALUE_COLUMNS])),
         )
         return transposed(result, [order.index(d) for d in range(len(order))])

@@ -69,7 +69,7 @@ def call(
     rows: Sequence[Sequence[int]],
     operands: Sequence[tuple[Any, Sequence[int | None]]] = (),
     depth: int = 1,
-    value_columns: int = 1,
+    last_size: int = 1,
     result: tuple[Any, Sequence[int | None]],
     overwritten: int | None = None,
 ) -> Any:
@@ -79,6 +79,7 @@ def call(
         product: The input of the formula that the kernel makes itself.
         rows: The kernel's axes of rows, each of which is any number of those of `loops`.
         operands: The kernel's own, each with its strides.
+        last_size: For attention the values' columns, and for a product its format, from 1.
         result: Its type and its strides.
         overwritten: An operand whose memory the result takes over.
     """
@@ -89,7 +90,7 @@ def call(
     ]
     every, each = [*operands, *inputs, result], len(rows) + 2
     attributes: dict[str, list[Any]] = {
-        "sizes": [*map(loops.size, rows), loops.size(loops.columns), depth, value_columns],
+        "sizes": [*map(loops.size, rows), loops.size(loops.columns), depth, last_size],
         "steps": formula.encoded(product),
         "strides": [n for _, strides in every for n in (*strides, *[0] * each)[:each]],
     }

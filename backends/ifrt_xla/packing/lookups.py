@@ -26,7 +26,11 @@ def replacement(operation: Any, packed: Mapping[Any, tuple[Panels, Any]]) -> Any
     if not _has_rows_as_columns(panels) or not _takes_rows(operation) or has_type(indices, "ui64"):
         return None
     rows = math.prod(shape(result)[:-1])
-    attributes = {"sizes": [rows, panels.columns, panels.depth, 1], "steps": [0], "strides": [0]}
+    attributes = {
+        "sizes": [rows, panels.columns, panels.depth, panels.format + 1],
+        "steps": [0],
+        "strides": [0],
+    }
     with ir.InsertionPoint(operation), operation.location:
         wide = stablehlo.convert(integers(list(shape(indices))), indices)
         found = calls.custom_call("lookup", [wide, words], calls.floats(shape(result)), attributes)

@@ -43,7 +43,7 @@ class Panels:
 
     @property
     def words(self) -> int:
-        """The size of the packed array. Its first line has its format, and the stack's length."""
+        """The size of the packed array. Its first line says whether float32 became bfloat16."""
         return PANEL + self.stack * self.count * PANEL * self.format.words(self.depth)
 
     def pack(self, array: Any, where: Any) -> Any:
@@ -54,13 +54,17 @@ class Panels:
     def unpack(self, packed: Any) -> Any:
         """The weight that was packed, as its format has rounded it."""
         words = placement.on_host(packed)
-        format = Format(words[0])
+        format = self.stored_as(words)
         pieces = self._pieces(words, format).reshape(self.stack * self.count * PANEL, -1)
         columns = format.decode(pieces, self.depth).reshape(self.stack, -1, self.depth)
         array = columns[:, : self.columns].swapaxes(1, 2).astype(self.dtype)
         for shape, order in reversed(self.moves):
             array = array.reshape([shape[d] for d in order]).transpose(np.argsort(order))
         return array.reshape(self.original)
+
+    def stored_as(self, words: Any) -> Format:
+        """The format of a packed array on the host."""
+        return Format.BFLOAT16 if words[0] else self.format
 
     def _packed(self, matrices: Any, where: Any) -> Any:
         # The array's size is in the compiled code, which any later weights must fit too. So a
@@ -72,7 +76,7 @@ class Panels:
         matrices = matrices.reshape(self.stack, self.depth, self.columns)
         place = placement.Placement((self.words,), np.dtype(np.uint32), where)
         words, width = place.host_zeros(), PANEL * math.ceil(_AT_ONCE / PANEL / self.depth)
-        words[:2] = format, self.stack
+        words[0] = is_narrower
         for matrix, panels in zip(matrices, self._pieces(words, format), strict=True):
             for first in range(0, self.columns, width):
                 encoded = format.encode(matrix[:, first : first + width].T)

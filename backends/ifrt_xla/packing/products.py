@@ -36,6 +36,7 @@ def fused(product: Product, packed: Any, formula: Formula, read: Read, loops: ca
         rows=loops.joined_rows([each for each in formula.inputs if each != read]),
         operands=[(left, ()), (packed, ()), (_index(product), ())],
         depth=product.panels.depth,
+        last_size=product.panels.format + 1,
         result=(formula.result.value.type, ()),
     )
 

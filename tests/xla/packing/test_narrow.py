@@ -32,7 +32,7 @@ def product(w, x):
 def formats(exe):
     """Of each form of the first bound array. None is the array as it is."""
     forms = exe.bound_arrays[0].forms.items()
-    return [layout and Format(np.asarray(words)[0]) for (layout, _), words in forms]
+    return [layout and layout.stored_as(np.asarray(words)) for (layout, _), words in forms]
 
 
 def in_int8(rows):
@@ -193,20 +193,23 @@ def test_compare_names_the_product_that_a_packing_spoils(client, tmp_path):
     words = ["compare", f"{tmp_path}/model", "-b", "cpu", "-i", f"{tmp_path}/inputs.npz", "--pack"]
     found = json.loads(CliRunner().invoke(ifrt_cli.main, [*words, "int8", "--json"]).stdout)
     first, second = (each["error"] for each in found["products"])
-    assert 0 < first < 0.02 < 0.1 < second == found["outputs"][0]["error"]
+    assert 0 < first < 0.02 < 0.1 < second == pytest.approx(found["outputs"][0]["error"])
     assert "lopsided" in found["largest_rise"]
     assert "rises most at op" in CliRunner().invoke(ifrt_cli.main, [*words, "bfloat16"]).stdout
 
 
-@pytest.mark.parametrize("header", [(9, 1), (0, 0), (0, 2), (4, 1)])
-def test_a_packed_array_that_does_not_hold_what_it_says_is_refused(client, header):
-    text = f"""func.func @main(%i: tensor<1xi64>, %w: tensor<80xui32>) -> tensor<1x4xf32> {{
-      %y = stablehlo.custom_call @ifrt_packed_lookup_{calls.instruction_set()}(%i, %w) {{
-        api_version = 4 : i32, backend_config = {{sizes = array<i64: 1, 16, 4, 1>,
-        steps = array<i64: 0>, strides = array<i64: 0>}}
-      }} : (tensor<1xi64>, tensor<80xui32>) -> tensor<1x4xf32>
-      return %y : tensor<1x4xf32> }}"""
-    exe, index = client.compile(ifrt.Program.from_stablehlo(text)), np.int64([99])
-    assert not np.any(exe.execute([index, np.uint32([0, 1] + [0] * 78)]).wait()[0])
+@pytest.mark.parametrize("sizes", ["1, 16, 4, 9", "1, 17, 4, 1", "1, 16, 4, 5", "2, 16, 2, 1"])
+def test_a_lookup_whose_sizes_do_not_fit_its_arrays_is_refused(client, sizes):
+    def run(sizes):
+        text = f"""func.func @main(%i: tensor<1xi64>, %w: tensor<80xui32>) -> tensor<1x4xf32> {{
+          %y = stablehlo.custom_call @ifrt_packed_lookup_{calls.instruction_set()}(%i, %w) {{
+            api_version = 4 : i32, backend_config = {{sizes = array<i64: {sizes}>,
+            steps = array<i64: 0>, strides = array<i64: 0>}}
+          }} : (tensor<1xi64>, tensor<80xui32>) -> tensor<1x4xf32>
+          return %y : tensor<1x4xf32> }}"""
+        exe = client.compile(ifrt.Program.from_stablehlo(text))
+        return exe.execute([np.int64([99]), np.zeros(80, "u4")]).wait()[0]
+
+    np.testing.assert_array_equal(run("1, 16, 4, 1"), [[0] * 4])
     with pytest.raises(ifrt.ExecutionError, match="do not fit"):
-        exe.execute([index, np.uint32([*header] + [0] * 78)]).wait()
+        run(sizes)

@@ -94,20 +94,24 @@ class Decoder {
   }
 
   // The weight is one of a stack. Its index is clamped, as that of a dynamic slice is.
-  // A line before the stack has its format and its length, as the values may decide the format.
+  // The last of the sizes is its format, from 1. A line before the stack says whether weights of
+  // float32 have turned out to fit bfloat16, and so fill only the first half of the array.
   void TakeWeight(ffi::AnyBuffer stack, int64_t index) {
-    const int64_t words = stack.element_type() == ffi::U32 ? stack.element_count() : 0;
-    const auto* header = static_cast<const uint32_t*>(stack.untyped_data());
-    if (!(fits_ &= words > kPanel && Format(header[0]) <= Format::kBothInt8)) return;
-    work_.format = Format(header[0]);
-    const int64_t count = header[1], each = (formula_.columns + kPanel - 1) / kPanel * kPanel * Lines();
-    if (!(fits_ &= 0 < count && count <= (words - kPanel) / each)) return;
-    work_.right = {Data(stack) + kPanel + std::clamp<int64_t>(index, 0, count - 1) * each, nullptr};
+    const int64_t words = stack.element_type() == ffi::U32 ? stack.element_count() - kPanel : 0;
+    work_.format = Format(work_.value_columns - 1);
+    if (!(fits_ &= work_.format <= Format::kBothInt8 && words >= MatrixWords())) return;
+    index = std::clamp<int64_t>(index, 0, words / MatrixWords() - 1);
+    if (work_.format == Format::kFloat32 && *static_cast<const uint32_t*>(stack.untyped_data()))
+      work_.format = Format::kBfloat16;
+    work_.right = {Data(stack) + kPanel + index * MatrixWords(), nullptr};
   }
 
-  int64_t Lines() const {
-    if (work_.format == Format::kBothInt8) return (work_.depth + kGroup - 1) / kGroup * (kGroup / 4 + 1);
-    return work_.format == Format::kFloat32 ? work_.depth : (work_.depth + 1) / 2;
+  int64_t MatrixWords() const {
+    const int64_t depth = work_.depth, groups = (depth + kGroup - 1) / kGroup;
+    const int64_t lines = work_.format == Format::kFloat32    ? depth
+                          : work_.format == Format::kBothInt8 ? groups * (kGroup / 4 + 1)
+                                                              : (depth + 1) / 2;
+    return (formula_.columns + kPanel - 1) / kPanel * kPanel * lines;
   }
 
   Strided Dense(ffi::AnyBuffer array, int64_t rows, int64_t columns) {
