@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import signal
 import sys
 from collections.abc import Sequence
@@ -122,6 +123,8 @@ def command(
     access, timeout = Access(host, token, tls), timeout or (300 if checkpoints.chat else 60)
     settings = Settings(access, timeout, max_waiting, header, ledger, otlp_endpoint)
     if worker_memory is not None:
+        if math.isnan(worker_memory):
+            raise click.UsageError("--worker-memory takes a number, such as 16.")
         settings = attrs.evolve(settings, worker_bytes=worker_memory * 2**30)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while it starts, too, the books close

@@ -60,7 +60,8 @@ class Connection:
         self._failure: str | None = None
         self._waiting: dict[int, Callable[[Any], object]] = {}
         self._sending, self._room = threading.RLock(), threading.Condition()
-        self._queued: queue.SimpleQueue[tuple[bytearray, _Bell | None] | None] = queue.SimpleQueue()
+        self._unsent = collections.deque[tuple[bytearray, "_Bell | None"]]()
+        self._wake_sender: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False is the last
         self._reader = OwnThread(self._read, "ifrt-remote-read")
         OwnThread(self._send_queued, "ifrt-remote-send")
 
@@ -81,7 +82,11 @@ class Connection:
         frame = frames.encode(question)
         self._waiting[question.id] = take
         if self._failure is None:
-            self._send(frame)
+            try:
+                self._send(frame)
+            except BaseException:  # Ctrl-C: it may never be answered
+                self._forget(question.id)
+                raise
         elif self._waiting.pop(question.id, None) is not None:
             take(messages.Failed(question.id, "UNAVAILABLE", self._failure))
 
@@ -92,7 +97,7 @@ class Connection:
     def tell_soon(self, *news: messages.FromWorker) -> None:
         """The same on another thread. It takes no lock, so a finalizer may call it."""
         if self._failure is None:
-            self._queued.put((bytearray().join(map(frames.encode, news)), None))
+            self._queue(self._after_releases(bytearray().join(map(frames.encode, news))), None)
 
     @property
     def is_full(self) -> bool:
@@ -117,36 +122,53 @@ class Connection:
             os.close(descriptor)
 
     def _send(self, frame: bytearray) -> None:
-        if len(frame) + 9 * len(self._released) <= _WHOLE_BYTES:
+        """Frames leave in the order of these calls, so a release never overtakes its handle."""
+        frame = self._after_releases(frame)
+        if len(frame) <= _WHOLE_BYTES and not self._unsent:
             self._write(frame)
             return
         # On this thread, Ctrl-C could leave half of it sent, and nothing after it readable.
         sent: _Bell = queue.SimpleQueue()
-        self._queued.put((frame, sent))
+        self._queue(frame, sent)
         if self._failure is None:
             sent.get()
 
+    def _after_releases(self, frame: bytearray) -> bytearray:
+        handles = []
+        with contextlib.suppress(IndexError):  # another thread has taken the last
+            while self._released:
+                handles.append(self._released.popleft())
+        return frames.encode(messages.Release(handles)) + frame if handles else frame
+
+    def _queue(self, frame: bytearray, sent: "_Bell | None") -> None:
+        self._unsent.append((frame, sent))
+        self._wake_sender.put(True)
+
     def _write(self, frame: bytearray) -> None:
         with self._sending:
-            if self._released:
-                handles = [self._released.popleft() for _ in range(len(self._released))]
-                frame = frames.encode(messages.Release(handles)) + frame
             try:
-                if frame:
-                    self._socket.sendall(frame)
+                self._socket.sendall(frame)
             except OSError as error:
                 if error.errno is None:  # it is a signal handler's, such as a timeout
                     raise
                 self.close()  # the reading thread then fails all that waits
 
     def _send_queued(self) -> None:
-        while (job := self._queued.get()) is not None:
-            self._write(job[0])
-            if job[1] is not None:
-                job[1].put(None)
-            del job  # the frame may be large
+        is_open = True
+        while is_open:
+            is_open = self._wake_sender.get()
+            while self._unsent:
+                self._write(self._unsent[0][0])
+                if (sent := self._unsent.popleft()[1]) is not None:
+                    sent.put(None)
         with self._sending:
             self._socket.close()
+
+    def _forget(self, number: int) -> None:
+        self._waiting.pop(number, None)
+        if len(self._waiting) == messages.MAX_CALLS - 1:
+            with self._room:
+                self._room.notify_all()
 
     def _read(self) -> None:
         reader, reason = frames.Reader(self._socket), "it has stopped"
@@ -171,16 +193,13 @@ class Connection:
             return str(answer.message)
         if (take := self._waiting.get(answer.id)) is not None:
             take(answer)
-            self._waiting.pop(answer.id, None)
-        if len(self._waiting) == messages.MAX_CALLS - 1:
-            with self._room:
-                self._room.notify_all()
+        self._forget(answer.id)
         return None
 
     def _fail_all(self, failure: str) -> None:
         self._failure = failure
         self.close()
-        self._queued.put(None)
+        self._wake_sender.put(False)
         for number in list(self._waiting):
             if (take := self._waiting.pop(number, None)) is not None:
                 take(messages.Failed(number, "UNAVAILABLE", failure))

@@ -1,5 +1,6 @@
 """Tells the server's books which requests a call serves, and later what their callers saw."""
 
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Literal
@@ -24,7 +25,7 @@ class Ends:
             whole.request_id,
             whole.received_ns,
             request.custom_options,
-            request.weight,
+            min(request.weight, 2**31),
             self._how_it_ends(whole, launch),
         )
 
@@ -50,12 +51,25 @@ class Ends:
         with self._lock:
             try:
                 if not self._is_observing:
-                    stream = extend.subscribe(self._take, extend.client_of(launch))
-                    stream.when_closed(self._leave_unfinished)
+                    self._subscribe(extend.client_of(launch))
             except FailedPreconditionError:  # the client has just begun to close
                 return False
             self._is_observing = True
             return True
+
+    def _subscribe(self, client: extend.ClientState) -> None:
+        stream = extend.subscribe(self._take, client)
+        # A child of multiprocessing leaves without the interpreter's own exit.
+        util = sys.modules.get("multiprocessing.util")
+        at_exit = util and util.Finalize(None, stream.settle, exitpriority=0)
+
+        def leave_unfinished() -> None:
+            if at_exit:
+                at_exit.cancel()
+            if self._open:
+                self._connection.tell(messages.Unfinished(list(self._open)))
+
+        stream.when_closed(leave_unfinished)
 
     def _take(self, events: Sequence[extend.Event]) -> None:
         ends = [
@@ -67,10 +81,6 @@ class Ends:
         if ends:
             self._open.difference_update(end.request_id for end in ends)
             self._connection.tell(*map(_message, ends))
-
-    def _leave_unfinished(self) -> None:
-        if self._open:
-            self._connection.tell(messages.Unfinished(list(self._open)))
 
 
 def _message(end: extend.RequestEnd) -> messages.Ended:

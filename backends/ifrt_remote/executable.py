@@ -13,6 +13,8 @@ from ifrt_remote.connection import error_of
 from ifrt_remote.link import Handle
 from ifrt_remote.tracer import RemoteTracer
 
+_MOST = 2**63 - 1  # that a message can hold
+
 
 class RemoteExecutable(backend.BaseExecutable):
     """`launch` sends one message and returns. The server keeps the order of each stream."""
@@ -60,7 +62,7 @@ class RemoteExecutable(backend.BaseExecutable):
             thread=threading.get_ident(),
             stream=options.execution_stream_id,
             deadline=max(request.deadline for request in requests),
-            priority=max(request.priority for request in requests),
+            priority=min(max(-_MOST, *(request.priority for request in requests)), _MOST),
             trace=self._trace_of(launch, number) if self._tracers else 0,
             sent_ns=sent_ns,
         )

@@ -18,7 +18,7 @@ from ifrt_remote.ends import Ends
 
 
 class Link:
-    """Each process has a connection of its own, which closes when this is garbage.
+    """Each process has a connection of its own, which closes when nothing needs it any more.
 
     A parent opens its child's connection just before the fork, with a copy of all its handles. So
     the child loses nothing if the parent goes first, and what it holds is freed when it dies.
@@ -48,7 +48,7 @@ class Link:
                 "server; make the client after forking, or have uWSGI use --py-call-fork-hooks"
             )
         if self._connection is None:
-            with self._starting:
+            with self._starting.setdefault("lock", threading.RLock()):  # gevent's, if it is there
                 if isinstance(self._inherited, str):
                     raise UnavailableError(self._inherited)
                 if self._connection is None:
@@ -62,6 +62,8 @@ class Link:
 
     def ask(self, question: messages.Question) -> Any:
         """For a question whose answer takes only the time on the wire, which a request is told."""
+        if self.connection.is_full:
+            self.connection.wait_for_room()
         began = time.monotonic_ns()
         answer = self.connection.ask(question)
         if (request := extend.REQUEST.get()) is not None:
@@ -97,7 +99,7 @@ class Link:
     def _inherit(self, inherited: int | str) -> None:
         """Takes a connected socket's descriptor, or why there is none."""
         self._process, self._inherited = os.getpid(), inherited
-        self._starting = threading.RLock()
+        self._starting: dict[str, threading.RLock] = {}
         self._connection = None
         self._close_with(_close, inherited)
 

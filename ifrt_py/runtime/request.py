@@ -123,7 +123,7 @@ class Request:
     first_use_ns: int = 0
     wire: tuple[int, ...] = ()
     _abandoned_on = 0  # the id of the execution that its caller stopped waiting for
-    _is_reported = _is_foreign = False
+    _is_reported = False
     _waiting_again_ns = 0
     _counters: Mapping[str, int] | None = None
 
@@ -166,7 +166,7 @@ class Request:
         self = cls()
         self.request_id, self.custom_options = request_id, custom_options
         self.received_ns = received_ns or self.received_ns
-        self._whole, self._ended_by, self._is_foreign = None, _HOLDER, True
+        self._whole, self._ended_by = None, _HOLDER
         return self
 
     def part(self, options: ExecuteOptions, weight: int, received_ns: int) -> "Request":
@@ -187,8 +187,8 @@ class Request:
 
     @property
     def ends_here(self) -> bool:
-        """Whether this process has yet to say how it ends."""
-        return self._state is not _ENDED and not self._is_foreign
+        """Whether this process has yet to say how it ends. A forked child's is its parent's."""
+        return self._state is not _ENDED and self.request_id == across_processes(self.id)
 
     @property
     def is_held(self) -> bool:

@@ -40,9 +40,11 @@ class Served:
                 command, cwd=folder, stdout=subprocess.PIPE, stderr=errors, text=True
             )
         for _ in range(sum(map(args.count, ("--http", "--grpc", "--socket")))):
-            found = re.fullmatch(r"listening on (\w{4})s?://(.*)\n", self.process.stdout.readline())
+            found = re.fullmatch(
+                r"listening on (?:(\w{4})s?://)?(.*)\n", self.process.stdout.readline()
+            )
             assert found, self.errors
-            self.addresses[found[1]] = found[2]
+            self.addresses[found[1] or "unix"] = found[2]
 
     @property
     def errors(self):

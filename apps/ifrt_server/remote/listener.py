@@ -31,7 +31,7 @@ class SocketListener:
     async def start(self) -> str:
         self._socket.setblocking(False)
         self._accepting = asyncio.create_task(self._accept_all())
-        return f"unix://{self._socket.getsockname()}"
+        return str(self._socket.getsockname())
 
     async def stop(self, seconds: float) -> None:
         self._accepting.cancel()

@@ -135,11 +135,11 @@ class Session:
             case messages.Execute():
                 is_late = self.is_draining and not any(map(self._requests.has, question.members))
                 call = Call(question, self._requests)
-                check = _refuse_as_stopping if is_late else self._check_memory
+                check = _refuse_as_stopping if is_late else self.check_memory
                 is_alone = len(self._writer.questions) == 1 and not self._reader.has_more
                 self._streams.add(call, check, is_alone=is_alone)
             case messages.Put():
-                self._check_memory()
+                self.check_memory()
                 handles.add(number, Value.of(question.tensor))
                 self.answer(messages.Made(number))
             case messages.Fetch():
@@ -157,11 +157,11 @@ class Session:
                 token = self._leave_handles()
                 self.answer(messages.Forked(number, token))
             case messages.Compile():
-                self._check_memory()
+                self.check_memory()
                 handles.add(number, None)
                 return functools.partial(self._compile, question)
             case messages.Bind():
-                self._check_memory()
+                self.check_memory()
                 runner = handles.get(question.executable, Runner)
                 values = [
                     handles.get(each, Value) if isinstance(each, int) else Value.of(each)
@@ -182,8 +182,8 @@ class Session:
                 raise ifrt.InvalidArgumentError("a connection says hello only once")
         return None
 
-    def _check_memory(self) -> None:
-        if self.handles.bytes + self._writer.question_bytes > (
+    def check_memory(self, more: int = 0) -> None:
+        if self.handles.bytes + self._writer.question_bytes + more > (
             limit := self._shared.server.settings.worker_bytes
         ):
             raise ifrt.ResourceExhaustedError(

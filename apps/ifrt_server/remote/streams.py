@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import ifrt_py as ifrt
-from ifrt_remote import messages
+from ifrt_remote import messages, tensors
 from ifrt_server.errors import as_error
 from ifrt_server.remote.call import Call
 from ifrt_server.remote.handles import Handles
@@ -20,6 +20,9 @@ class Worker(Protocol):
 
     handles: Handles
     traces: Traces
+
+    def check_memory(self, more: int = 0) -> None:
+        """Raises if it holds too much, or would with `more` bytes."""
 
     def later(self, job: Callable[[], object]) -> None:
         """Has `job` called under the session's lock. It does not block."""
@@ -134,7 +137,11 @@ class Streams:
         ):
             return
         try:
-            result: Sequence[Any] | ifrt.Error = call.ticket.result()
+            outputs = call.ticket.result()
+            if not all(call.runner.output_sizes):  # so they could not be counted when it came
+                counted = sum(call.runner.output_sizes)
+                self._worker.check_memory(sum(map(tensors.size_of, outputs)) - counted)
+            result: Sequence[Any] | ifrt.Error = outputs
         except Exception as error:
             result = as_error(error)
         self._end(call, result)

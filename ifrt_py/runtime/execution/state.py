@@ -204,7 +204,10 @@ class Execution:
     def watch(self) -> Latch:
         """A latch that opens when it finishes, well or not."""
         if self.id < _first_own_id and self.stage is not _FINISHED:
-            raise FailedPreconditionError(FORKED)
+            raise FailedPreconditionError(
+                f"this process was forked while {self.describe()} was running, which ends only in "
+                "the parent; wait for it before forking, or use the 'spawn' start method"
+            )
         # The waiter first: Ctrl-C must not leave a latch that nobody will open.
         if self.latch is None and self.completion is not None and self.stage is not _FINISHED:
             WAITERS.submit(self.id, self.block)

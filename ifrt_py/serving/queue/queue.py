@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ifrt_py.core import arguments, checks
+from ifrt_py.core.device import has_one_stream
 from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.runtime.executable import LoadedExecutable
@@ -72,6 +73,7 @@ class Queue(ClosedByWith):
             checked_fair(fair),
         )
         self._scheduler = BatchScheduler(self._admission, model, batching)
+        self._launches_quickly = _launches_quickly(model.sample)
         self._in_common = in_common(model, batching)
         self._threads = threads = QueueThreads(self._scheduler, to_host)
         self._lifetime = Lifetime(self, self._admission, "ifrt-queue", threads.launch_all)
@@ -120,7 +122,7 @@ class Queue(ClosedByWith):
             kept = call.request.options.non_donatable_input_indices
             arguments.check_kept(call.label, kept, len(args))
             stage, taken = Stage.HELD if model.on_device(call.item) else Stage.WAITING, []
-            if here and stage is Stage.WAITING:
+            if here and stage is Stage.WAITING and self._launches_quickly:
                 taken = self._scheduler.add_and_take(call)
             else:
                 self._admission.add(call, stage)
@@ -180,6 +182,15 @@ class Queue(ClosedByWith):
             f"<Queue for {self._served.name}: {self.waiting} of {admission.max_waiting} waiting, "
             f"{self.in_flight} of {admission.max_in_flight} in flight{closed}>"
         )
+
+
+def _launches_quickly(executable: LoadedExecutable) -> bool:
+    """XLA runs a program of few flops inside its launch, and counts no loop's rounds or kernel."""
+    program = executable.program
+    may_be_long = program.format == "stablehlo" and (
+        program.custom_calls or b"while" in program.bytecode
+    )
+    return not may_be_long and not has_one_stream(executable.devices)
 
 
 def _model_of(served: LoadedExecutable | Buckets, batching: Batching | None) -> Model:

@@ -2,22 +2,26 @@
 
 import contextlib
 import os
+import signal
 import stat
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import ifrt_py as ifrt
 import ifrt_remote
+import onnx_models
 from damage import crashing_damage
 from ifrt_py.runtime.archive import Archive
-from ifrt_remote import messages, tensors
+from ifrt_remote import connection, messages, tensors
 from ifrt_server.remote import handles, writer
 from ifrt_server.remote.socket_file import listening_at
 from remote_workers import Peer, inner_server
 
 ROW = tensors.to_wire(np.ones((1, 3), "f4"))
+GROW = "grow (int64[1] shape) => (float[N] y) { y = ConstantOfShape(shape) }"
 
 
 @pytest.fixture
@@ -110,12 +114,30 @@ def test_memory_and_handles_are_bounded_for_each_connection(serve, connect, monk
     held.pop().delete()
     greedy.put(four_mebibytes)
 
+    grow = other.compile(onnx_models.program(GROW))
+    results = [grow.execute([np.int64([2**20])]) for _ in range(4)]
+    with pytest.raises(ifrt.ResourceExhaustedError, match="--worker-memory"):
+        [result.wait() for result in results]
+
     monkeypatch.setattr(handles, "MAX_HANDLES", 3)
     with inner_server() as connect_inside, contextlib.closing(connect_inside()[0]) as own:
         answers = [own.ask(messages.Put, ROW) for _ in range(4)]
     assert [type(a) for a in answers[:3]] == [messages.Made] * 3 and "holds 3 " in answers[
         3
     ].message
+
+
+def test_an_interrupted_put_leaves_nothing_on_the_server(serve, connect):
+    served = serve("--socket", "s", "--worker-memory", "0.01")
+    client, four_mebibytes = connect(served), np.ones(2**20, "f4")
+    with mock.patch.object(connection, "queue") as queue:
+        queue.SimpleQueue().get.side_effect = KeyboardInterrupt
+        served.process.send_signal(signal.SIGSTOP)
+        for _ in range(5):
+            with contextlib.suppress(KeyboardInterrupt):
+                client.put(four_mebibytes)
+        served.process.send_signal(signal.SIGCONT)
+    assert len([client.put(four_mebibytes) for _ in range(2)]) == 2
 
 
 def test_the_socket_is_its_owners_alone_and_replaces_nothing_that_matters(tmp_path):

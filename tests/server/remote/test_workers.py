@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -178,6 +179,61 @@ def test_a_client_and_its_executables_survive_forks_and_never_import_jax(server,
     assert output.split() == ["child", "parent", "orphan"]
     ledger = books(server, "before", *output.split())
     assert {ledger.explain(key).request.outcome for key in ["before", *output.split()]} == {"ok"}
+
+
+def test_children_of_multiprocessing_end_their_own_requests_and_not_their_parents(server, python):
+    python(f"""
+        import multiprocessing, ifrt_py as ifrt, ifrt_remote
+
+        client = ifrt.get_client("remote", address={server.addresses["unix"]!r})
+        spin = ifrt_remote.served_model(client, "spin")
+
+        def work():
+            spin.execute([0]).wait()
+            with ifrt.request("the child's"):
+                spin.execute([0]).wait()
+
+        with ifrt.request("the parent's"):
+            spin.execute([0]).wait()
+            (child := multiprocessing.get_context("fork").Process(target=work)).start()
+            child.join()
+    """)
+    ledger = books(server, *(keys := ("the child's", "the parent's")))
+    ends = [(each.outcome, each.executions) for each in map(ledger.request, keys)]
+    assert ends == [("ok", 1), ("ok", 2)]
+
+
+def test_a_burst_of_greenlets_in_a_forked_worker_shares_one_connection(server, python):
+    output = python(
+        f"""
+        import os, numpy as np, ifrt_py as ifrt, ifrt_remote
+
+        client = ifrt.get_client("remote", address={server.addresses["unix"]!r})
+        spin, large = ifrt_remote.served_model(client, "spin"), client.put(np.ones(2**14))
+        if os.fork() == 0:
+            import gevent, gevent.monkey
+
+            gevent.monkey.patch_all()
+            burst = [gevent.spawn(lambda: np.asarray(spin(0))) for _ in range(16)]
+            burst += [gevent.spawn(lambda: np.asarray(large)[0]) for _ in range(1500)]
+            gevent.joinall(burst, timeout=60)
+            print(sum(each.value for each in burst), flush=True)
+            os._exit(0)
+        os.wait()
+        """,
+        fresh=True,
+    )
+    assert float(output) == 1516
+
+
+def test_a_long_loop_on_xla_holds_up_nothing_else_of_its_worker(client):
+    def loop(rounds):
+        return jax.lax.fori_loop(0, rounds, lambda _, x: jax.numpy.tanh(x) + 1, np.float32(0))
+
+    exe = client.compile(ifrt.Program.from_jax(loop, np.int32(0)))
+    long = exe.execute([10**8])
+    client.memory_stats()
+    assert not long.done()
 
 
 def test_a_killed_worker_frees_all_that_it_held_and_its_request_ends(server, client):
