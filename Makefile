@@ -12,6 +12,7 @@ TORCH_PACKAGES := $(TORCH) "transformers>=5" fastapi psutil pytest-timeout uvico
 CLANG_PACKAGES := flatbuffers psutil pytest-timeout
 NEWEST_PACKAGES := "jax>=0.12.2,<0.13" equinox flatbuffers flax psutil pytest-timeout pytest-xdist
 CLANG_TESTS := $(RUNTIME_TESTS) tests/onnx_backend/test_calls.py $(addprefix tests/xla/,packing test_instrument.py test_options_inside.py)
+PURE_TESTS := $(RUNTIME_TESTS) tests/xla tests/profiling/test_ledger.py tests/profiling/test_host_causes.py tests/onnx_backend/test_calls.py
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # The tests start many interpreters, each of which would otherwise compile our source again.
@@ -45,11 +46,11 @@ chat: $(VENV)/installed-server ## Serve a chat model on http://127.0.0.1:8000 (A
 test: $(VENV)/installed-dev ## Run the tests, less the long ones (ARGS go to pytest)
 	$(PYTEST) -m "not long" $(ARGS)
 
-test-long: $(VENV)/installed-dev ## Run the rest: every op case on the CPU, a wheel, IREE's suite
+test-long: $(VENV)/installed-dev ## Run the rest: every op case, the longer property tests, a wheel
 	$(PYTEST) -m long $(ARGS)
 
 test-pure: $(VENV)/installed-dev ## Run the runtime's tests without the C++ extensions
-	IFRT_NO_NATIVE=1 $(PYTEST) -m "not slow and not model" $(RUNTIME_TESTS) tests/xla tests/profiling tests/onnx_backend/test_calls.py $(ARGS)
+	IFRT_NO_NATIVE=1 $(PYTEST) -m "not slow and not model and not long" $(PURE_TESTS) $(ARGS)
 
 test-iree: $(VENV)/installed-dev ## Run every op case on IREE, of which `test` takes a sample
 	IFRT_THOROUGH=1 $(BIN)/python -m pytest tests/iree $(ARGS)
@@ -97,7 +98,7 @@ test-clang: .venv-clang/installed ## Build the extensions with clang, and run th
 	@touch $@
 
 test-newest: .venv-newest/installed ## Run the runtime's and XLA's tests on the newest jax (needs NEWER_PYTHON)
-	$(subst $(BIN),.venv-newest/bin,$(PYTEST)) -m "not slow and not model" $(RUNTIME_TESTS) tests/runtime/test_jit.py tests/xla --ignore tests/xla/packing $(ARGS)
+	$(subst $(BIN),.venv-newest/bin,$(PYTEST)) -m "not slow and not model and not long" $(RUNTIME_TESTS) tests/runtime/test_jit.py tests/xla --ignore tests/xla/packing $(ARGS)
 
 matrix: ## Run the tests on each supported jax (needs python3.11 and NEWER_PYTHON)
 	$(MAKE) test VENV=.venv-jax0.10 PYTHON=python3.11 INSTALL_ARGS='"jax==0.10.2"'

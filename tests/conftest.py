@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 import signal
@@ -24,6 +25,17 @@ hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the cases of a test that is marked `sampled`, all but every fifth are `long`."""
+    counts = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            if counts[item.path, item.originalname] % 5:
+                item.add_marker("long")
+            counts[item.path, item.originalname] += 1
 
 
 @pytest.fixture

@@ -33,6 +33,7 @@ def started(folder, way, *arguments, **settings):
             process.terminate()
 
 
+@pytest.mark.long
 def test_each_program_prints_and_ends_the_same(tmp_path):
     with started(tmp_path, "plain", SCRIPT) as one, started(tmp_path, "recorded", SCRIPT) as other:
         (plain, plain_errors), (recorded, errors) = (

@@ -37,6 +37,7 @@ def test_onnx_runtime_under_gunicorn_and_flask(tmp_path, how):
     assert not loaded.gaps and all("jax" not in each.versions for each in loaded.writers)
 
 
+@pytest.mark.long
 def test_a_gevent_worker_that_is_forked_after_the_model_is_loaded_answers(tmp_path):
     command = "gunicorn app:app --no-control-socket --bind fd://{} -k gevent --preload"
     with Server(tmp_path, "flask_onnx.py", command) as server:
@@ -47,6 +48,7 @@ def test_a_gevent_worker_that_is_forked_after_the_model_is_loaded_answers(tmp_pa
     assert [each.executions for each in loaded.requests()] == [1, 1]
 
 
+@pytest.mark.long
 def test_a_model_that_turns_slow_has_its_ops_in_the_ledger(tmp_path):
     with Server(
         tmp_path, "flask_onnx.py", "gunicorn app:app --no-control-socket --bind fd://{}"

@@ -34,6 +34,7 @@ def test_embeddings_are_within_1e_5_of_onnx_runtime(client):
     np.testing.assert_allclose(model(tokens), onnx_embedder()(tokens), rtol=0, atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.model
 def test_the_demo_finds_the_nearest_sentence_and_each_keys_ops(tmp_path):
     minilm.load()  # which downloads each file that it needs

@@ -216,6 +216,7 @@ def key():
     return jax.random.key(7)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["int64", "uint64", "float64"])
 @pytest.mark.parametrize(
     "draw",

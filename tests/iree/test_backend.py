@@ -58,6 +58,7 @@ def test_only_a_tiny_program_runs_on_the_callers_thread(iree):
     assert thread_of(ifrt.Program.from_jax(jnp.abs, large), large) is not threading.current_thread()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "option", [{"target_cpu": "generic"}, {"optimization_level": 3}, {"data_tiling": True}]
 )

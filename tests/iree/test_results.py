@@ -49,6 +49,7 @@ def assert_right_or_refused(name, check):
         check()
 
 
+@pytest.mark.long
 def test_it_passes_a_sample_of_the_conformance_suite(iree):
     report = testing.run("iree", quick=True, only=["delivery", "donation", "saving", "matmul"])
     assert report.ok, str(report)
@@ -60,6 +61,7 @@ def test_it_passes_the_conformance_suite(iree):
     assert report.ok, str(report)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", chosen(hard_programs.HARD))
 def test_it_agrees_with_xla_or_refuses(iree, name):
     with ifrt.get_client("cpu") as cpu:

@@ -64,6 +64,7 @@ def test_rows_are_merged_exactly_when_no_step_mixes_them(format, steps, n):
         assert_close(ticket.result()[0], np.asarray(alone(x)))
 
 
+@pytest.mark.long
 @FORMATS
 @settings(max_examples=25)
 @given(programs.names(*programs.MIX_ROWS, *programs.MIX_PLACES), SHAPES)

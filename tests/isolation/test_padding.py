@@ -104,6 +104,7 @@ UNMASKED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", UNMASKED)
 def test_a_function_that_takes_the_padding_in_is_refused(client, name):
     with pytest.raises(ifrt.InvalidArgumentError, match=REFUSAL):
@@ -132,6 +133,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_function_that_zeros_cannot_change_needs_no_mask(client, name):
     served = buckets(client, HARMLESS[name], X, sizes={"batch": [2], "n": [8]})
@@ -161,6 +163,7 @@ MASKED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MASKED)
 def test_a_mask_hides_the_padding(client, name):
     served = buckets(client, MASKED[name], X, MASK, sizes={"batch": [2], "n": [8]})

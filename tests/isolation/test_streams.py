@@ -44,6 +44,7 @@ def writes_next_door(table, past, tokens, positions, length):
     return table[past[:, 0]], past.at[::-1, 0].set(tokens)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("step", [with_capacity, unmasked, wraps_round, writes_next_door])
 def test_a_step_that_lets_neighbours_matter_serves_one_stream_at_a_time(client, step):
     with pytest.warns(RuntimeWarning, match=r"one stream at a time, as .*test_streams.py:\d+"):
@@ -60,6 +61,7 @@ def test_the_keyword_skips_the_check(client):
         assert "of 2 slots" in repr(e)
 
 
+@pytest.mark.long
 def test_the_cache_keeps_that_a_step_has_passed_and_only_that_step(client, tmp_path, monkeypatch):
     def engine(step):
         sizes, cache = {**SIZES, "context": [16]}, ifrt.CompileCache(tmp_path / "cache")

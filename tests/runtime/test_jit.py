@@ -46,6 +46,7 @@ def slow_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(len(FUNCTIONS)))
 def test_random_calls_give_what_jax_jit_gives(seed, ledger):
     function, chance = FUNCTIONS[seed], random.Random(seed)

@@ -58,6 +58,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_outputs_are_those_of_the_function_alone(name):
     fn = FUNCTIONS[name]
@@ -121,6 +122,7 @@ STEPS = [
 SHAPES = st.tuples(st.integers(1, 4), st.integers(1, 8))
 
 
+@pytest.mark.long
 @settings(max_examples=60)
 @given(
     st.lists(st.sampled_from(range(len(STEPS))), max_size=3),

@@ -149,6 +149,7 @@ def test_a_slot_that_was_full_of_nans_is_clean_for_the_next(make):
         assert list(engine.generate([1], 15)) == toy.greedy([1], 15)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "temperature, top_p, top_k",
     [(2, 1, None), (4, 0.5, None), (1, 0, None), (9, 1, 12), (9, 0.5, 20)],
@@ -168,6 +169,7 @@ def test_samples_follow_the_distribution(engine, temperature, top_p, top_k):
     assert (abs(counts - expected) <= 4.5 * np.sqrt(expected) + (expected > 0)).all()
 
 
+@pytest.mark.long
 def test_it_pays_for_the_rows_and_the_length_in_use_and_never_compiles(
     watched, controls, monkeypatch
 ):

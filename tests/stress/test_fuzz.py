@@ -44,6 +44,7 @@ def test_odd_names_and_attributes_are_compile_errors(text):
         ifrt.Program.from_stablehlo(text)
 
 
+@pytest.mark.long
 def test_bytecode_that_is_cut_short_anywhere_is_a_compile_error():
     x = np.float32(1)
     portable = jax.export.export(jax.jit(abs))(x).mlir_module_serialized

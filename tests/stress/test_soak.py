@@ -6,6 +6,7 @@ from stress import soak
 from stress.books import Books
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_short_soak_loses_nothing(python):
     output = python("from stress import soak; soak.main(['--seconds=10', '--seed=1'])", timeout=400)

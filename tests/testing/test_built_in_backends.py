@@ -19,6 +19,7 @@ def each_client(request):
         yield client
 
 
+@pytest.mark.sampled
 @outside_cases.for_each_case()
 def test_it_passes_stablehlos_own_case(each_client, case):
     outside_cases.assert_gives_the_expected_outputs(each_client, case)

@@ -7,6 +7,7 @@ import ifrt_py as ifrt
 from examples import minilm
 
 
+@pytest.mark.long
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["reference", "iree"])
 def test_minilm_gives_the_same_embeddings_as_on_cpu(name):

@@ -137,6 +137,7 @@ def test_importing_the_library_loads_no_backend_no_jax_and_no_pytest(python):
     assert python(code, fresh=True) == "[]\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "status", "saying"),
     [

@@ -294,6 +294,7 @@ def test_shared_arrays_that_differ_in_any_two_processes_stop_them_all(start):
     succeed(*start(body, count=3))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
 def test_a_lost_follower_fails_the_waiting_requests_by_name_and_the_ledger_is_whole(start, fate):
     body = f"""
@@ -338,6 +339,7 @@ def test_a_failure_on_a_follower_stops_the_job_on_both_sides(start):
     succeed(*start(body))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("present", "absent"), [([0], "processes 1, 2"), ([1], "process 0")])
 def test_a_host_that_never_joins_is_named(start, present, absent):
     body = f"""

@@ -76,6 +76,7 @@ def test_what_was_compiled_before_gets_records_and_ops_with_no_compile(ledger, c
     assert all(record.estimated for record in ledger.records())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(len(FUNCTIONS)))
 def test_random_calls_give_the_same_before_during_and_after(seed, ledger):
     function, settings = FUNCTIONS[seed], random_settings(random.Random(seed + 10))

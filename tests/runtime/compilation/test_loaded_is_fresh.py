@@ -97,6 +97,7 @@ def outcome(exe, argument):
         return "refused"
 
 
+@pytest.mark.long
 @settings(max_examples=60)
 @given(trees(classes=True), trees(classes=False), st.booleans(), st.booleans())
 @pytest.mark.filterwarnings("ignore:Some donated buffers")

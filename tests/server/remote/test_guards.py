@@ -95,6 +95,7 @@ def test_bytes_never_become_pointers_or_records(peer, dtype):
     assert peer().ask(messages.Put, tensor).code == "INVALID_ARGUMENT"
 
 
+@pytest.mark.long
 def test_damaged_bytecode_is_an_error_even_if_it_crashes_its_reader(peer, client, python, tmp_path):
     saved = Archive.of(ifrt.Program.from_jax(lambda x: abs(x @ x.T), np.ones((2, 3), "f4")))
     bytecode = crashing_damage(saved.sections["program"], python, tmp_path).read_bytes()

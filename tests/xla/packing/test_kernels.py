@@ -68,6 +68,7 @@ def test_a_product_with_what_follows_it(client, batch, rows, depth, columns, act
     assert kernels(packed) == {"product": 1}
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(st.permutations("abkl"), st.permutations("klmn"), st.permutations("abmn"), st.data())
 def test_a_product_with_its_dimensions_in_any_order(client, left, right, result, data):
@@ -101,6 +102,7 @@ OPS = [
 ]
 
 
+@pytest.mark.long
 @settings(max_examples=40)
 @given(
     st.tuples(st.integers(1, 3), st.integers(1, 20), st.integers(2, 70)),
