@@ -1,4 +1,4 @@
-"""`ifrt report --html` on a ledger of a million records."""
+"""`ifrt report --html` and `ifrt diff` on ledgers of a million records."""
 
 import os
 import random
@@ -23,7 +23,7 @@ RECORDS = 1_000_000
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         ledger, page = Path(folder) / "ledger.jsonl", Path(folder) / "report.html"
-        _write(ledger)
+        _write(ledger, 0, slower_from=RECORDS * 3 // 5)
         seconds, mebibytes = _measure("report", ledger, "--html", page)
         megabytes = page.stat().st_size / 1e6
         yield Row(
@@ -34,22 +34,36 @@ def rows() -> Iterator[Row]:
         )
         if chromium := shutil.which("chromium"):
             times = _use(page, chromium)
+            opening = times.pop("opens")
+            yield Row("that page opens in Chromium", duration(opening), "<= 2 s", opening <= 2)
             measured = ", ".join(f"{step} {duration(each)}" for step, each in times.items())
-            yield Row("that page in Chromium", measured, "<= 2 s", max(times.values()) <= 2)
+            yield Row("its filters answer", measured, "<= 0.3 s", max(times.values()) <= 0.3)
         seconds, mebibytes = _measure("explain", ledger, "--key", "req-500000")
         yield Row("`ifrt explain` on that ledger", f"{duration(seconds)}, {mebibytes:.0f} MiB")
+        _write(earlier := Path(folder) / "earlier.jsonl", 1, slower_from=RECORDS + 1)
+        seconds, mebibytes = _measure("diff", earlier, ledger)
+        yield Row(
+            "`ifrt diff` of two such ledgers",
+            f"{duration(seconds)}, {mebibytes:.0f} MiB",
+            "25, 1229",
+            seconds <= 25 and mebibytes <= 1.2 * 1024,
+        )
 
 
-def _write(path: Path) -> None:
-    """One device that is busy for 85% of the time, with a key for each request and 500 tenants."""
+def _write(path: Path, seed: int, slower_from: int) -> None:
+    """One device that is busy for 85% of the time, with a key for each request and 500 tenants.
+
+    Before the request `slower_from`, its runs take two thirds of that time.
+    """
     writer = Writer(2**47, "host", 1)
-    chance, file = random.Random(0), LedgerFile(path, lambda: writer, 2**40, 1)
+    chance, file = random.Random(seed), LedgerFile(path, lambda: writer, 2**40, 1)
     now = free = 1_800_000_000 * 10**9
     for first in range(1, RECORDS, 10_000):
         records = []
         for n in range(first, first + 10_000):
             now += int(chance.expovariate(1 / 3.6e6))
-            run, queue = int(chance.lognormvariate(14.6, 0.8)), max(free - now - 5000, 0)
+            run = int(chance.lognormvariate(14.6, 0.8) * (1 if n >= slower_from else 2 / 3))
+            queue = max(free - now - 5000, 0)
             free = now + 5000 + queue + run
             tenant = f"tenant-{int(chance.paretovariate(0.5)) % 500}"
             options = ifrt.CustomOptions({"profiling_key": f"req-{n}", "tenant": tenant})
@@ -76,17 +90,30 @@ def _measure(*arguments: str | Path) -> tuple[float, float]:
 
 
 def _use(path: Path, chromium: str) -> dict[str, float]:
+    """Each step is timed until the page shows its answer."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
-        times = [time.perf_counter()]
+        requests, began = page.locator("#figures dd").first, time.perf_counter()
         page.goto(path.as_uri())
-        expect(page.locator("#figures dd").first).to_have_text(f"{RECORDS:,}")
-        times.append(time.perf_counter())
-        page.fill("#search", f"req-{RECORDS}")
-        expect(page.locator("#detail h2")).to_have_text(f"req-{RECORDS}")
-        times.append(time.perf_counter())
-        page.click("#failures")
-        expect(page.locator("#detail .error")).to_be_visible()
-        times.append(time.perf_counter())
-    steps = ("opens", "searches", "filters")
-    return {step: times[n + 1] - times[n] for n, step in enumerate(steps)}
+        page.wait_for_selector("#figures dd")
+        times = {"opens": time.perf_counter() - began}
+        expect(requests).to_have_text(f"{RECORDS:,}")
+        box, costs = page.locator("#plots").bounding_box(), page.locator("#costs a")
+        steps = {
+            "a key": lambda: page.fill("#search", f"req-{RECORDS}"),
+            "no filter": lambda: page.fill("#search", ""),
+            "a cost row": lambda: costs.first.dispatch_event("click"),
+            "a period": page.mouse.up,
+            "failures": lambda: page.dispatch_event("#failures", "click"),
+        }
+        for name, step in steps.items():
+            if name == "a period":
+                page.mouse.move(box["x"] + 100, box["y"] + 50)
+                page.mouse.down()
+                page.mouse.move(box["x"] + 600, box["y"] + 50)
+            earlier, began = requests.inner_text(), time.perf_counter()
+            step()
+            page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+            times[name] = time.perf_counter() - began
+            assert requests.inner_text() != earlier, name
+    return times

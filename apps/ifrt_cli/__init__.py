@@ -16,6 +16,7 @@ COMMANDS = {
     "compile": "compile",
     "conformance": "conformance",
     "devices": "devices",
+    "diff": "diff",
     "explain": "explain",
     "inspect": "inspect",
     "new-backend": "new_backend",

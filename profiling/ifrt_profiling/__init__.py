@@ -4,6 +4,7 @@ The exporters that need an extra are the modules `opentelemetry`, `prometheus` a
 """
 
 from ifrt_profiling.analysis.books import RequestSummary
+from ifrt_profiling.analysis.changes.diff import Diff, diff
 from ifrt_profiling.analysis.explanation import Explanation
 from ifrt_profiling.analysis.op_totals import Comparison
 from ifrt_profiling.analysis.stragglers import straggler
@@ -20,6 +21,7 @@ from ifrt_py import ExecutionRecord, Op
 
 __all__ = [
     "Comparison",
+    "Diff",
     "ExecutionRecord",
     "Explanation",
     "Gaps",
@@ -29,6 +31,7 @@ __all__ = [
     "Sampler",
     "Summary",
     "Trace",
+    "diff",
     "gather",
     "instrument",
     "load",

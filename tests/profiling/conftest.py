@@ -1,11 +1,15 @@
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+import ifrt_profiling
 import ifrt_py as ifrt
+from ifrt_cli import main
 
 X = np.ones((64, 64), np.float32)
 
@@ -78,3 +82,20 @@ def page(browser):
     yield page
     page.close()
     assert problems == []
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    """Opens the report of a file or of some entries, and gives what the command printed."""
+
+    def show(source, *args):
+        if not isinstance(source, str | Path):
+            ifrt_profiling.Trace(source).save(source := tmp_path / "trace.json")
+        html = tmp_path / "report.html"
+        result = CliRunner().invoke(main, ["report", str(source), "--html", str(html), *args])
+        assert result.exit_code == 0, result.output
+        page.goto(html.as_uri())
+        page.wait_for_selector("#figures dd")
+        return result.stdout
+
+    return show

@@ -13,6 +13,7 @@ from gates import PATIENCE, keyed
 from ifrt_profiling import report
 from ifrt_profiling.opentelemetry import SpanExporter
 from ifrt_profiling.store.merged_steps import StepMerger
+from ifrt_profiling.store.store import Entry, Store
 from ifrt_py import serving
 from ifrt_py.extend import RequestEnd
 
@@ -73,6 +74,28 @@ def test_nothing_of_a_request_is_held_after_its_end_and_a_failed_step_stands_alo
     assert merged(steps[0], failed)[1] == [*steps[0], *failed]
 
 
+@pytest.mark.parametrize("where", ["run", "queue", "host"])
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_freeze_is_not_merged_away(where, is_released):
+    prefill = execution(1, 1, 9, [1], "prefill", **{"engine.prompt_tokens": 3, "engine.tokens": 1})
+    steps = [execution(n, 10 * n + 2000 * (n > 20), 10, [1]) for n in range(2, 40)]
+    (usual,) = steps[18]
+    field = {"run": "run_ns", "queue": "queue_ns", "host": "start_ns"}[where]
+    steps[18] = [attrs.evolve(usual, **{field: getattr(usual, field) + 2000 * MS})]
+    merger, passed = merged(prefill, *steps[:18])
+    if is_released:  # as a ledger's file does after a second
+        merger.release()
+    for step in steps[18:]:
+        merger(step)
+    merger.release()
+    end = RequestEnd(1, keyed(1).custom_options, 0, 2400 * MS, executable="step", executions=39)
+    why = ifrt_profiling.Trace(Store().add_live(map(Entry, passed), [end]).finish()).explain(1)
+    made = why.request.generation
+    assert (len(passed), made.steps, made.longest_gap_ns) == (4, 38, 2010 * MS)
+    assert "It had 38 steps, and the longest gap between two tokens was 2.01 s." in str(why)
+    assert why.request.executable == "prefill"
+
+
 @pytest.fixture
 def books(client, tmp_path):
     """A stream that another's prompt holds up, and a third request that waits for a slot."""
@@ -128,6 +151,10 @@ def test_the_report_says_so_too(books, page, tmp_path):
     page.locator("#slowest button", has_text="stalled").click()
     assert "computed 1,000" in page.locator("#stream").inner_text()
     assert "long prompt" in page.locator("#stalls").inner_text()
+    detail = page.locator("#detail").inner_text()
+    assert "It had 999 steps" in detail and "engine.steps = 999" in detail
+    assert f"the first of {books[1].records('stalled')[0].executable}" in detail
+    assert books[1].records("stalled")[0].counters["engine.prompt_tokens"] == 3
 
 
 def test_a_stream_outside_any_block_is_one_trace(client):

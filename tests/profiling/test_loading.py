@@ -44,11 +44,13 @@ def test_version_1_opens_whole(name):
 def test_version_2_opens_whole(names):
     loaded = ifrt_profiling.load(*(FIXTURES / name for name in names))
     start, options = 1_800_000_000_000_000_000, {"profiling_key": "007", "tenant": "請求"}
-    assert [attrs.astuple(each, recurse=False) for each in loaded.requests()] == [
+    assert [attrs.astuple(each, recurse=False)[:9] for each in loaded.requests()] == [
         (options, start, 1000, 2, "deadline", "DeadlineExceededError: late", 250, 400, None),
         ({"profiling_key": 7}, start + 450, 152, 1, "ok", None, 100, 0, None),
         ({}, start + 2000, 5, 0, "refused", "InvalidArgumentError: no", 0, 0, None),
     ]
+    parts = {"compile": 400, "running": 300, "host": 200, "waiting": 100}
+    assert (loaded.request("007").executable, loaded.request("007").parts) == ("embed", parts)
     why = loaded.explain("007")
     assert why.parts == {"compile": 400, "running": 300, "host": 200, "waiting": 100}
     assert [(each.key, each.ns) for each in why.waited_behind] == [(7, 100)]

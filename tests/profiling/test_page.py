@@ -38,20 +38,6 @@ def jam():
         yield entry(200 + n, key, 2000 + 2000 * n, 0, 1500 - n, **({"rare": "yes"} if n else {}))
 
 
-@pytest.fixture
-def show(page, tmp_path):
-    def show(source, *args):
-        if not isinstance(source, str):
-            ifrt_profiling.Trace(source).save(source := tmp_path / "trace.json")
-        html = tmp_path / "report.html"
-        result = CliRunner().invoke(main, ["report", str(source), "--html", str(html), *args])
-        assert result.exit_code == 0, result.output
-        page.goto(html.as_uri())
-        return result.stdout
-
-    return show
-
-
 def listed(page):
     return page.locator("#slowest button")
 
@@ -172,7 +158,7 @@ def test_a_click_opens_the_bar_under_it_among_150_that_wait(page, show):
 def test_the_keyboard_reaches_the_timeline_and_the_detail(page, show):
     show(jam(), "--key", "req-15")
     expect(title(page)).to_have_text("req-15")
-    for _ in range(6):
+    for _ in range(12):
         if page.evaluate("document.activeElement.id") != "chart":
             page.keyboard.press("Tab")
     page.keyboard.press("ArrowRight")

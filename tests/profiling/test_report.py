@@ -120,7 +120,7 @@ def test_the_page_gives_each_device_a_lane_and_names_the_straggler(page, tmp_pat
     trace = ifrt_profiling.load(Path(__file__).parent / "fixtures" / "trace-v1.json")
     write_html(trace, tmp_path / "report.html")
     page.goto((tmp_path / "report.html").as_uri())
-    page.get_by_role("button", name="(none)").click()
+    page.get_by_role("button", name="(no key)").click()
     expect(page.locator("#devices td.text")).to_have_text(["cpu:0", "cpu:1 (straggler)"])
     expect(page.locator("#detail .error")).to_have_text("ExecutionError: no")
 

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import attrs
 import numpy as np
@@ -35,7 +35,10 @@ class RequestSummary:
         device_ns: Its share of the device. Batches and overlapping runs are split.
         compile_ns: The time of the traces, compiles, loads and warm-ups that it caused.
         generation: If an `Engine` served it, its `prompt_tokens`, `tokens`, `slot_wait_ns`,
-            `first_token_ns` and `token_ns`.
+            `first_token_ns`, `token_ns`, `steps` and `longest_gap_ns`.
+        executable: The first that it ran or asked for, or "".
+        parts: Its nanoseconds by cause, as in an `Explanation`. They add up to its latency.
+        is_counted: Whether it is in counts and percentiles. Start-up work is not.
     """
 
     custom_options: CustomOptions
@@ -47,6 +50,9 @@ class RequestSummary:
     device_ns: int
     compile_ns: int
     generation: Generation | None = None
+    executable: str = ""
+    parts: Mapping[str, int] = attrs.field(factory=dict, hash=False)
+    is_counted: bool = True
 
     @property
     def key(self) -> OptionValue | None:
@@ -63,6 +69,7 @@ class Books:
         writer: Who recorded it.
         is_served: Whether it has ended and was not start-up work. Only those requests are in
             counts and percentiles.
+        is_failure: Whether it is served, and had any outcome but "ok".
         missing: How many of its executions have no record here.
         owner: For each record, its request.
         billed: For each record, its share of the device.
@@ -90,10 +97,12 @@ class Books:
         recorded = totals(self.owner, self.generations.steps * self.launched, self.size)
         self.missing = np.maximum(self.executions - recorded, 0)
         self.executions = np.maximum(self.executions, recorded)
+        self._name_by_first_record()
         self.device = totals(self.owner, self.billed, self.size)
         self._option_columns: dict[str, Column] = {}
         self.is_startup = self.option(STARTUP_KEY) != NONE
         self.is_served = (self.state != UNFINISHED) & ~self.is_startup
+        self.is_failure: Column = self.is_served & (self.state != OK)
 
     def option(self, name: str) -> Column:
         """For each request, the code of its value for a custom option."""
@@ -153,7 +162,7 @@ class Books:
                 reached = max(reached, end)
         return total
 
-    def summary(self, request: int) -> RequestSummary:
+    def summary(self, request: int, parts: Mapping[str, int]) -> RequestSummary:
         return RequestSummary(
             custom_options=self.store.options[self.options[request]],
             start_ns=int(self.start[request]),
@@ -164,6 +173,9 @@ class Books:
             device_ns=int(self.device[request]),
             compile_ns=self.compile_ns(request),
             generation=self.generation(request),
+            executable=self.codes[self.executable[request]],
+            parts=parts,
+            is_counted=bool(self.is_served[request]),
         )
 
     def generation(self, request: int) -> Generation | None:
@@ -211,6 +223,13 @@ class Books:
         ranks[order] = np.arange(len(order))
         self.writer[ranks[place]] = records.writer  # where it ran, if another file has its end
         return ranks[place], np.concatenate([ends.request_id, records.request_id[first]])[order]
+
+    def _name_by_first_record(self) -> None:
+        """An end names what a request first asked for, and a stream asks for its step first."""
+        first = np.full(self.size, self.records.size)
+        np.minimum.at(first, self.owner, np.arange(self.records.size))
+        is_known = (first < self.records.size) & (self.missing == 0)
+        self.executable[is_known] = self.records.executable[first[is_known]]
 
     def _states(self, outcomes: Column) -> Column:
         states = np.zeros(len(outcomes), np.int8)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.books import Books, RequestSummary
 from ifrt_profiling.analysis.placement import Placement
 from ifrt_profiling.store.columns import NONE, Column, firsts, grouped, ranges, totals
 from ifrt_py import PROFILING_KEY
@@ -17,9 +17,13 @@ _HOST, _UNRECORDED, _NESTED, _WAITING, _COMPILE, _RUNNING = range(len(CAUSES))
 _HELD = len(CAUSES)  # no cause of its own, but a mark on the waiting that came before a launch
 
 Rivalry: TypeAlias = Literal["same process", "other processes", "prefills"]
+_Runs: TypeAlias = dict[int, list[tuple[Column, Column, int]]]
 
 _USUAL_DISPATCH_NS = 1_000_000
 _WAKE_UP_NS = 2_000_000
+_AT_ONCE = 20_000  # requests, for the memory
+_ALWAYS_LISTED = ("host", "waiting", "compile", "running")
+_KEPT_RUNS = 8
 
 
 class Spans(NamedTuple):
@@ -61,13 +65,30 @@ class Causes:
     """Answers for many requests at once, so that the report and `explain` share one method."""
 
     def __init__(self, books: Books) -> None:
-        self._books, self._placement = books, Placement(books.store)
+        self._books, self.placement = books, Placement(books.store)
+        self._thinned_runs: dict[int, _Runs] = {}
 
     def parts(self, requests: Column) -> Column:
         """For each request, its nanoseconds of each of `CAUSES`. They add up to its latency."""
-        spans, width = self._spans(requests), len(CAUSES)
-        cells = spans.position * width + spans.cause
-        return totals(cells, spans.end - spans.start, len(requests) * width).reshape(-1, width)
+        found = np.zeros((len(requests), len(CAUSES)), np.int64)
+        for first in range(0, len(requests), _AT_ONCE):
+            spans = self._spans(requests[first : first + _AT_ONCE])
+            np.add.at(found, (first + spans.position, spans.cause), spans.end - spans.start)
+        return found
+
+    def summaries(self, requests: Column) -> list[RequestSummary]:
+        """Each has its parts, the longest first. Those that most requests lack need some time."""
+        found = []
+        for request, times in zip(requests.tolist(), self.parts(requests).tolist(), strict=True):
+            pairs = sorted(zip(CAUSES, times, strict=True), key=lambda pair: -pair[1])
+            parts = {cause: ns for cause, ns in pairs if ns or cause in _ALWAYS_LISTED}
+            found.append(self._books.summary(request, parts))
+        return found
+
+    def spans(self, requests: Column, cause: str) -> Spans:
+        """The stretches of the requests' time that have that cause, in order."""
+        spans = self._spans(requests)
+        return spans.where(spans.cause == CAUSES.index(cause))
 
     def held(self, requests: Column) -> Column:
         """For each request, how much of its waiting came before a launch, as in a queue."""
@@ -76,8 +97,7 @@ class Causes:
 
     def stretches(self, request: int, cause: str) -> list[tuple[int, int]]:
         """When each stretch of a request's time with that cause began and ended, in order."""
-        spans = self._spans(np.array([request]))
-        spans = spans.where(spans.cause == CAUSES.index(cause))
+        spans = self.spans(np.array([request]), cause)
         return list(zip(spans.start.tolist(), spans.end.tolist(), strict=True))
 
     def effort(self, requests: Column, rivalry: Rivalry) -> Column:
@@ -87,20 +107,21 @@ class Causes:
             np.add.at(counts, spans.position[which], high - low)
         return counts
 
-    def holders(self, requests: Column, by: str, rivalry: Rivalry) -> Holders:
+    def holders(self, requests: Column, by: str, rivalry: Rivalry, thinning: int = 1) -> Holders:
         """Who used a request's devices, other than its own batches.
 
-        Requests with one key, and one value for the option `by`, are added up under the first.
-        So is the work of one executable that has no key.
+        Requests with one key, and one value for the option `by`, are added up under the one that
+        was most in the way. So is the work of one executable that has no key.
 
         Args:
             rivalry: `"same process"` is the work that its own writer saw while it waited or ran.
                 `"other processes"` is other writers' work on the same physical device while it ran.
                 `"prefills"` are the prompts that were read while it waited for a later token.
+            thinning: Look only at the longest runs, one in about this many. That is quicker.
         """
         books, spans = self._books, self._contested(requests, rivalry)
         found = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        for sorted_rows, which, low, high in self._near(requests, spans, rivalry):
+        for sorted_rows, which, low, high in self._near(requests, spans, rivalry, thinning):
             places, span = ranges(low, high)
             found.append((sorted_rows[places], which[span]))
         rows, span = map(np.concatenate, zip(*found, strict=True))
@@ -123,13 +144,14 @@ class Causes:
         names = np.where(names == NONE, NONE - 2 - books.executable[holder], names)
         keys = (holder, books.writer[holder], books.option(by)[holder], names, position)
         order = np.lexsort(keys)
-        is_first = firsts(*(key[order] for key in keys[1:]))
-        group, first = np.cumsum(is_first) - 1, order[is_first]
-        sums = (
-            np.bincount(group, each[order]).astype(np.int64)
-            for each in (ns, ns * (spans.cause[span] == _WAITING))
-        )
-        return Holders(position[first], holder[first], *sums).in_order()
+        group = np.cumsum(firsts(*(key[order] for key in keys[1:]))) - 1
+        times = ns[order], (ns * (spans.cause[span] == _WAITING))[order]
+        members = np.flatnonzero(firsts(group, holder[order]))
+        own = (-np.add.reduceat(each, members) for each in times)
+        ranked = members[np.lexsort((*own, group[members]))]
+        chosen = order[ranked[firsts(group[ranked])]]
+        sums = (np.bincount(group, each).astype(np.int64) for each in times)
+        return Holders(position[chosen], holder[chosen], *sums).in_order()
 
     def _spans(self, requests: Column) -> Spans:
         books = self._books
@@ -152,6 +174,7 @@ class Causes:
             _RUNNING: (positions, books.run_start[rows], books.run_end[rows]),
             _HELD: (positions, *held),
         }
+        claims = {kind: _not_empty(*claim) for kind, claim in claims.items()}
         # Each claim is an edge up and an edge down; the running sums say which are open.
         position = np.concatenate([np.tile(claim[0], 2) for claim in claims.values()])
         times = np.concatenate([edge for claim in claims.values() for edge in claim[1:]])
@@ -172,7 +195,7 @@ class Causes:
 
     def _contested(self, requests: Column, rivalry: Rivalry) -> Spans:
         """The spans in which such rivals matter."""
-        if rivalry == "other processes" and not self._placement.neighbours:
+        if rivalry == "other processes" and not self.placement.neighbours:
             requests = requests[:0]
         spans = self._spans(requests)
         if rivalry == "same process":
@@ -213,14 +236,14 @@ class Causes:
         return dispatch
 
     def _near(
-        self, requests: Column, spans: Spans, rivalry: Rivalry
+        self, requests: Column, spans: Spans, rivalry: Rivalry, thinning: int = 1
     ) -> Iterator[tuple[Column, Column, Column, Column]]:
         """Sorted records, some spans, and for each span a range with all that overlap it."""
-        neighbours = self._placement.neighbours
+        neighbours = self.placement.neighbours
         for writer, which in grouped(self._books.writer[requests[spans.position]]).items():
             start, end = spans.start[which], spans.end[which]
             for other in neighbours.get(writer, ()) if rivalry == "other processes" else [writer]:
-                for rows, starts, longest in self._runs.get(other, ()):
+                for rows, starts, longest in self._runs(thinning).get(other, ()):
                     yield (
                         rows,
                         which,
@@ -232,7 +255,7 @@ class Causes:
         self, requests: Column, position: Column, rows: Column, rivalry: Rivalry
     ) -> Column:
         books, (own_rows, own_position) = self._books, self._books.rows_of(requests)
-        placement = self._placement
+        placement = self.placement
         bits = placement.physical_bits if rivalry == "other processes" else placement.label_bits
         wanted = np.zeros(len(requests), np.uint64)
         np.bitwise_or.at(wanted, own_position, bits[own_rows])
@@ -245,17 +268,20 @@ class Causes:
             rivals[shared] = ~np.isin(batches[rows[shared]] * 1_000_003 + position[shared], own)
         return rivals
 
-    @functools.cached_property
-    def _runs(self) -> dict[int, list[tuple[Column, Column, int]]]:
+    def _runs(self, thinning: int) -> _Runs:
         """Each writer's records in order of start.
 
         They are in classes by length, so that one long run does not widen every search.
         """
-        books, found = self._books, {}
+        if thinning in self._thinned_runs:
+            return self._thinned_runs[thinning]
+        books, found = self._books, self._thinned_runs.setdefault(thinning, {})
         lengths = books.run_end - books.run_start
         for writer, rows in grouped(books.records.writer).items():
             rows = rows[books.launched[rows] & (lengths[rows] > 0)]
             rows = rows[np.argsort(books.run_start[rows], kind="stable")]
+            if thinning > 1:
+                rows = rows[_longest_of_each(lengths[rows], _KEPT_RUNS * thinning)]
             classes = np.log2(lengths[rows]).astype(np.int8) // 2
             alike = [rows[places] for places in grouped(classes).values()]
             found[writer] = [(each, books.run_start[each], lengths[each].max()) for each in alike]
@@ -268,3 +294,17 @@ class Causes:
         return {
             each: np.sort(books.run_end[rows[books.launched[rows]]]) for each, rows in of_writers
         }
+
+
+def _not_empty(position: Column, start: Column, end: Column) -> tuple[Column, Column, Column]:
+    """Most requests lack most causes, and leaving those claims out makes the sorting quick."""
+    is_real = end > start
+    return position[is_real], start[is_real], end[is_real]
+
+
+def _longest_of_each(lengths: Column, size: int) -> Column:
+    """The places of the longest few in each row of `size` runs, in order."""
+    rows = np.pad(lengths, (0, -len(lengths) % size)).reshape(-1, size)
+    longest = np.argpartition(-rows, _KEPT_RUNS)[:, :_KEPT_RUNS]
+    places = np.sort((longest + size * np.arange(len(rows))[:, None]).ravel())
+    return places[places < len(lengths)]

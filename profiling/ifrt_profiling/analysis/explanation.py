@@ -50,6 +50,8 @@ class Explanation:
         stalled_behind: The requests whose prompts were read while its stream waited for a token.
         ran_beside: What other processes ran on the same physical device while it ran.
         held_ns: The part of its waiting that came before a launch, as in a queue.
+        idle_ns: The part of its waiting in which its process ran nothing on its device.
+        process: Which process served it, on which host, or None if the files do not say.
         host_causes: The parts of `"host"`, the longest first. Each has `cause`, `ns` and
             `location`.
         run_causes: Why it ran for longer than usual. Each has `cause` and `ns`.
@@ -64,6 +66,8 @@ class Explanation:
     stalled_behind: Sequence[Holder]
     ran_beside: Sequence[Holder]
     held_ns: int
+    idle_ns: int
+    process: str | None
     host_causes: Sequence[HostCause]
     run_causes: Sequence[RunCause]
     compiled_by: Sequence[Holder]
@@ -96,6 +100,8 @@ def to_json(why: Explanation, by: str) -> dict[str, Any]:
         "stalled_behind": [{"key": each.key, **attrs.asdict(each)} for each in why.stalled_behind],
         "ran_beside": [{"key": each.key, **attrs.asdict(each)} for each in why.ran_beside],
         "held_ns": why.held_ns,
+        "idle_ns": why.idle_ns,
+        "process": why.process,
         "compile_causes": why.compile_causes,
         "compiled_by": [{"key": each.key, **attrs.asdict(each)} for each in why.compiled_by],
         "host_causes": list(map(attrs.asdict, why.host_causes)),

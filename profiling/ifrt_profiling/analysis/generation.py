@@ -22,6 +22,9 @@ class Generation:
         first_token_ns: From the request's start to its first token, or None if it had none.
         token_ns: The mean time from one token to the next, or None if it had no second token, or
             several streams.
+        steps: How many executions it had after those for its prompt.
+        longest_gap_ns: The longest time from one token to the next, or None as for `token_ns`.
+        is_gap_merged: Whether that is only the mean gap of some steps that a ledger merged.
     """
 
     prompt_tokens: int
@@ -29,6 +32,9 @@ class Generation:
     slot_wait_ns: int
     first_token_ns: int | None
     token_ns: int | None
+    steps: int = 0
+    longest_gap_ns: int | None = None
+    is_gap_merged: bool = False
 
 
 class Generations:
@@ -43,7 +49,8 @@ class Generations:
 
     def __init__(self, store: Store, owner: Column, run_end: Column, requests: int) -> None:
         self._records = records = store.records
-        counted = np.zeros((3, records.size), np.int64)
+        self._run_end = run_end
+        counted = np.zeros((3, records.size), np.int32)
         counted[1] = NONE
         for row in store.detailed_rows():
             counters = store.detail(row).counters
@@ -66,10 +73,26 @@ class Generations:
         first, tokens = prompt[np.argmin(records.start_ns[prompt])], int(self._tokens[rows].sum())
         began, last = int(self.first_token[request]), int(self.last_token[request])
         streams = int(self._tokens[prompt].sum())
+        has_gaps = streams == 1 and tokens > 1
+        made = rows[self._tokens[rows] > 0]
+        longest, is_merged = self._longest_gap(made) if has_gaps else (None, False)
         return Generation(
             prompt_tokens=int(self._prompt[prompt].sum()),
             tokens=tokens,
             slot_wait_ns=int(records.dispatch_ns[first] + records.queue_ns[first]),
             first_token_ns=began - start_ns if streams else None,
-            token_ns=(last - began) // (tokens - 1) if streams == 1 and tokens > 1 else None,
+            token_ns=(last - began) // (tokens - 1) if has_gaps else None,
+            steps=int(self.steps[made[~self.is_prefill[made]]].sum()),
+            longest_gap_ns=longest,
+            is_gap_merged=is_merged,
         )
+
+    def _longest_gap(self, rows: Column) -> tuple[int, bool]:
+        """`rows` are the records that made a stream's tokens."""
+        rows = rows[np.argsort(self._run_end[rows], kind="stable")]
+        earlier_end, rows = self._run_end[rows[:-1]], rows[1:]
+        # What came before a merged record's first launch belongs to its first step alone.
+        pause = np.maximum(self._records.start_ns[rows] - earlier_end, 0)
+        gaps = pause + (self._run_end[rows] - earlier_end - pause) // self.steps[rows]
+        longest = np.argmax(gaps)
+        return int(gaps[longest]), bool(self.steps[rows[longest]] > 1)

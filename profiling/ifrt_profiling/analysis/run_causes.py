@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import attrs
@@ -13,6 +13,7 @@ from ifrt_profiling.analysis.causes import Causes
 from ifrt_profiling.analysis.host_causes import HostCause, host_causes, overlaps
 from ifrt_profiling.store.columns import NONE, Column, firsts, grouped
 from ifrt_profiling.store.merged_steps import STEPS
+from ifrt_profiling.store.store import Store
 from ifrt_profiling.text import GENERATED_COUNTER, ROUTE
 from ifrt_py.extend import Shapes
 
@@ -169,13 +170,8 @@ class RunCauses:
 
     @functools.cached_property
     def _tokens(self) -> dict[int, int]:
-        """For each record of a `generate`, the length of what it made."""
         store = self._books.store
-        counts = (
-            (row, store.detail(row).counters.get(GENERATED_COUNTER))
-            for row in store.detailed_rows()
-        )
-        return {row: count for row, count in counts if type(count) is int and count > 0}
+        return generated_tokens(store, store.detailed_rows())
 
     def _length(self, rows: Column | int) -> Column:
         length: Column = self._books.run_end[rows] - self._books.run_start[rows]
@@ -194,6 +190,12 @@ class RunCauses:
             [r for r in books.store.detailed_rows() if STEPS in books.store.detail(r).counters]
         ] = 0
         return found
+
+
+def generated_tokens(store: Store, rows: Iterable[int]) -> dict[int, int]:
+    """For each of these records that is of a `generate`, the length of what it made."""
+    counts = ((row, store.detail(row).counters.get(GENERATED_COUNTER)) for row in rows)
+    return {row: count for row, count in counts if type(count) is int and count > 0}
 
 
 def _most_grown(shapes: Shapes, usual: Shapes) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

@@ -1,6 +1,5 @@
 """An explanation as it prints."""
 
-import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
@@ -10,7 +9,14 @@ from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.causes import Causes
 from ifrt_profiling.analysis.compile_waits import compile_waits
 from ifrt_profiling.analysis.explanation import Explanation, Holder, by_option
-from ifrt_profiling.analysis.wording import LISTED, Wording, generation_text, unnamed_work
+from ifrt_profiling.analysis.idle import matters
+from ifrt_profiling.analysis.wording import (
+    IDLE_WAIT,
+    LISTED,
+    Wording,
+    generation_text,
+    unnamed_work,
+)
 from ifrt_profiling.text import clock_text, counted, duration_text
 
 _ENDINGS = {
@@ -29,13 +35,6 @@ _PARTS = {
     "compile": "It spent {} on compiling and loading.",
     "running": "It ran for {}.",
 }
-_STEPS = {
-    "trace": "tracing",
-    "compile": "compiling",
-    "load": "loading",
-    "warm-up": "warming up",
-    "wait": "waiting for the compile of",
-}
 
 
 class Sentences:
@@ -51,6 +50,8 @@ class Sentences:
         ending = _ENDINGS[summary.outcome].format(duration_text(summary.latency_ns))
         name = self._words.name(summary.custom_options)
         yield f"Request {name} {ending}. It began at {clock_text(summary.start_ns)}."
+        if self._why.process is not None and len(self._books.store.writers) > 1:
+            yield f"It was served by {self._why.process}."
         if summary.error is not None:
             yield f"Its caller got {summary.error}"
         if summary.generation is not None:
@@ -89,6 +90,8 @@ class Sentences:
     def _waiting(self) -> Iterator[str]:
         ahead = (attrs.evolve(each, ns=each.waiting_ns) for each in self._why.waited_behind)
         yield from self._holders(_longest_first(ahead), "It was behind")
+        if matters(self._why.idle_ns, self._why.request.latency_ns):
+            yield IDLE_WAIT.format(duration_text(self._why.idle_ns))
         if self._why.held_ns:
             yield f"Of that wait, {duration_text(self._why.held_ns)} came before its launch."
 
@@ -100,21 +103,10 @@ class Sentences:
         yield f"That was {_listed(list(zip(names, books.latency[inner].tolist(), strict=True)))}."
 
     def _compiles(self) -> Iterator[str]:
-        steps = collections.Counter[str]()
-        events = self._books.compiles.get(self._request, [])
-        waits = compile_waits(self._books, self._request)
-        own = [event for event in events if event.kind != "wait"]
-        for event in own or ([] if waits else events):
-            steps[f"{_STEPS[event.kind]} {event.executable[:100] or 'its program'}"] += (
-                event.duration_ns
-            )
-        if steps:
-            yield f"That was {_listed(steps.most_common())}."
-        yield from self._words.compile_waits(waits)
-        longest = sorted(events, key=lambda event: -event.duration_ns)
-        causes = dict.fromkeys((e.executable[:100], e.cause) for e in longest if e.cause)
-        for name, cause in list(causes)[:LISTED]:
-            yield f"{name} was compiled because {cause}."
+        if steps := self._words.compile_steps(self._request):
+            yield f"That was {_listed(steps)}."
+        yield from self._words.compile_waits(compile_waits(self._books, self._request))
+        yield from self._words.compile_causes(self._request)
 
     def _runs(self, ns: int) -> Iterator[str]:
         records, why, summary = self._books.records, self._why, self._why.request

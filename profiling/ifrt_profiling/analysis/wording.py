@@ -1,23 +1,36 @@
 """The sentences that `explain` and the report's page have in common."""
 
+import collections
 from collections.abc import Iterator, Sequence
 
 import attrs
 
 from ifrt_profiling.analysis.books import Books
 from ifrt_profiling.analysis.causes import Causes
-from ifrt_profiling.analysis.compile_waits import CompileWait
+from ifrt_profiling.analysis.compile_waits import CompileWait, compile_waits
 from ifrt_profiling.analysis.generation import Generation
 from ifrt_profiling.analysis.host_causes import UNSEEN, HostCause, usual_cause
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.run_causes import RunCause
 from ifrt_profiling.store.columns import NONE
+from ifrt_profiling.store.schema import Writer
 from ifrt_profiling.text import counted, duration_text
 from ifrt_py import PROFILING_KEY, CustomOptions, OptionValue
 
 LISTED, LONGEST_LABEL = 3, 70
+IDLE_WAIT = (
+    "For {} of that wait, nothing that was recorded ran on its device. "
+    "A request waits so for a batch to fill, for its inputs, or for work that was not recorded."
+)
 
 _LEAST_SHARE, _LEAST_NS = 0.05, 2_000_000
+_STEPS = {
+    "trace": "tracing",
+    "compile": "compiling",
+    "load": "loading",
+    "warm-up": "warming up",
+    "wait": "waiting for the compile of",
+}
 # For each cause of host time: what the request did, and what to try.
 _HOST = {
     "computing": ("It computed for {ns}{at}", "Make that line cheaper, or keep its result."),
@@ -62,8 +75,7 @@ class Wording:
         return name if tenant is None else f"{name} ({self._by} {self.label(tenant)})"
 
     def label(self, value: OptionValue | None) -> str:
-        label = self._labels.of(value)
-        return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 3]}..."
+        return shortened(self._labels.of(value))
 
     def host_time(self, request: int, found: Sequence[HostCause]) -> Iterator[str]:
         """The causes that matter to the request's latency, and what to try about the first."""
@@ -105,6 +117,23 @@ class Wording:
             cause = "waiting for the GIL" if found[0].wait else "waiting for a core"
             yield f"What to try: {_HOST[cause][1]}"
 
+    def compile_steps(self, request: int) -> list[tuple[str, int]]:
+        """Its own steps by name, the longest first; or else its waits for a compile of nobody's."""
+        events, steps = self._books.compiles.get(request, []), collections.Counter[str]()
+        own = [event for event in events if event.kind != "wait"]
+        for event in own or ([] if compile_waits(self._books, request) else events):
+            name = event.executable[:100] or "its program"
+            steps[f"{_STEPS[event.kind]} {name}"] += event.duration_ns
+        return steps.most_common()
+
+    def compile_causes(self, request: int) -> Iterator[str]:
+        longest = sorted(self._books.compiles.get(request, []), key=lambda e: -e.duration_ns)
+        causes = list(dict.fromkeys((e.executable[:100], e.cause) for e in longest if e.cause))
+        for name, cause in causes[:LISTED]:
+            yield f"{name} was compiled because {cause}."
+        if rest := causes[LISTED:]:
+            yield f"It had {counted(len(rest), 'more such cause')}."
+
     def compile_waits(self, waits: Sequence[CompileWait]) -> Iterator[str]:
         books = self._books
         for request, executable, cause, ns in waits[:LISTED]:
@@ -114,6 +143,9 @@ class Wording:
             because = f", because {cause}" if cause else ""
             name = executable[:100] or "a program"
             yield f"It waited {duration_text(ns)} while {who} compiled {name}{because}."
+        if rest := waits[LISTED:]:
+            took = duration_text(sum(wait.ns for wait in rest))
+            yield f"It waited {took} for {counted(len(rest), 'other compile')}."
 
     def _host_cause(self, found: HostCause) -> str:
         is_others = found.cause in ("waiting for the GIL", "blocked event loop")
@@ -137,7 +169,23 @@ def generation_text(made: Generation) -> str:
     if made.first_token_ns is not None:
         text += f", and its first token was computed after {duration_text(made.first_token_ns)}"
     text += f". It read {counted(made.prompt_tokens, 'token')} and computed {made.tokens:,}"
-    return text + ("." if made.token_ns is None else f", one every {duration_text(made.token_ns)}.")
+    if made.token_ns is None or made.longest_gap_ns is None:
+        return f"{text}."
+    gap = f"{'about ' * made.is_gap_merged}{duration_text(made.longest_gap_ns)}"
+    return (
+        f"{text}, one every {duration_text(made.token_ns)}. It had {counted(made.steps, 'step')}, "
+        f"and the longest gap between two tokens was {gap}."
+    )
+
+
+def shortened(label: str) -> str:
+    return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 3]}..."
+
+
+def process_text(writer: Writer | None) -> str:
+    if writer is None:
+        return "another process"
+    return f"process {writer.pid} on {writer.host[:LONGEST_LABEL]}"
 
 
 def unnamed_work(executable: str) -> str:

@@ -1,38 +1,30 @@
-// The data, and how it is written. Users' text reaches the page only as text nodes, attribute
+// How things are written and drawn. Users' text reaches the page only as text nodes, attribute
 // values and canvas text.
 
-const data = JSON.parse(document.getElementById("data").textContent);
-const { requests, runs, texts } = data;
-const everyone = requests.start.map((_, i) => i);
-const [LAUNCHED, FAILED, ESTIMATED, FIRST_RUN] = [1, 2, 4, 8];
+const AXIS = 20;
 
-const $ = (id) => document.getElementById(id);
-const label = (text) => (text < 0 ? "(none)" : texts[text]);
 const count = (number) => number.toLocaleString("en");
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(1)}%`;
+const percent = (part, whole) => `${(Math.floor((1000 * part) / (whole || 1) + 0.5) / 10).toFixed(1)}%`;
+const rate = (perSecond) => (perSecond >= 99.95 ? count(Math.round(perSecond)) : String(Number(perSecond.toPrecision(3))));
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
-const outcomeOf = (i) => data.states[requests.state[i]];
-const isFailure = (i) => !["ok", "unfinished"].includes(outcomeOf(i));
-const endOf = (i) => requests.start[i] + requests.latency[i];
-const partsOf = (i) => data.causes.map((cause, index) => [cause, requests.parts[index][i]]);
 
-const runsOf = everyone.map(() => []);
-runs.request.forEach((i, run) => runsOf[i].push(run));
-
-function optionsOf(i) {
-  const [from, to] = requests.optionStarts.slice(i, i + 2);
-  return requests.optionNames.slice(from, to).map((name, n) => [name, requests.optionValues[from + n]]);
-}
-
-const tenantOf = (i) => optionsOf(i).find(([name]) => texts[name] === data.by)?.[1] ?? -1;
-
-// As in the terminal.
-function time(ns) {
-  const [scale, unit] = [[1e9, "s"], [1e6, "ms"], [1e3, "us"]].find(([size]) => ns / size >= 0.9995) ?? [];
-  if (!scale) return `${ns.toFixed(0)} ns`;
-  const scaled = ns / scale;
-  return `${scaled.toFixed(scaled >= 99.95 ? 0 : scaled >= 9.995 ? 1 : 2)} ${unit}`;
+// Exactly as `duration_text` in text.py.
+function time(nanoseconds) {
+  const rounded = (amount, unit) => Math.floor((amount + unit / 2) / unit);
+  const ns = rounded(nanoseconds, 1);
+  const seconds = rounded(ns, 1e9);
+  const minutes = rounded(seconds, 60);
+  const hours = rounded(minutes, 60);
+  if (ns < 1000) return `${ns} ns`;
+  if (minutes >= 48 * 60) return `${Math.floor(hours / 24)} d ${hours % 24} h`;
+  if (seconds >= 3600) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  if (seconds >= 120) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+  const lastPlace = Number(`1e${String(ns).length - 3}`);
+  const kept = rounded(ns, lastPlace) * lastPlace;
+  const power = String(kept).length - 1;
+  const thousands = Math.floor(power / 3);
+  return `${(kept / 1000 ** thousands).toFixed(2 - (power % 3))} ${["us", "ms", "s"][thousands - 1]}`;
 }
 
 // "2026-01-31 12:00:05.120", for nanoseconds from the origin.
@@ -43,6 +35,17 @@ function clock(ns, decimals = 3) {
   return decimals ? `${whole}.${fraction}` : whole;
 }
 
+// The inverse, or undefined. A time without a date is on the day that is nearest to the report.
+function parseClock(text) {
+  const [, date, hours, minutes, seconds = "00", fraction = ""] =
+    text.trim().match(/^(?:(\d{4}-\d\d-\d\d)[ T])?(\d\d?):(\d\d)(?::(\d\d)(?:\.(\d{1,9}))?)?(?: ?(?:Z|UTC))?$/i) ?? [];
+  const middle = (wholeTime[0] + wholeTime[1]) / 2;
+  const epochMs = Date.parse(`${date ?? clock(middle).slice(0, 10)}T${hours?.padStart(2, "0")}:${minutes}:${seconds}Z`);
+  if (!hours || Number.isNaN(epochMs)) return undefined;
+  const ns = (epochMs / 1000 - data.originSeconds) * 1e9 + Number(fraction.padEnd(9, "0"));
+  return date ? ns : ns - Math.round((ns - middle) / 86400e9) * 86400e9;
+}
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -51,6 +54,12 @@ function element(tag, properties, ...children) {
 
 const note = (...children) => element("p", { className: "quiet" }, ...children);
 const action = (text, onclick) => element("button", { type: "button", onclick }, text);
+
+// A command that works as it is shown.
+function command(name, words) {
+  const forShell = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+  return element("code", {}, [`ifrt ${name}`, data.sources, ...words.map(forShell)].join(" "));
+}
 
 function swatch(name, width = "") {
   const made = element("i", {});
@@ -65,8 +74,11 @@ function bar(parts, whole) {
 // Each column is a heading and its classes: "text", "picture" or "figure", and maybe "minor".
 function table(columns, rows) {
   const line = (tag, cells) =>
-    element("tr", {}, ...cells.map((cell, index) =>
-      element(tag, { className: columns[index][1], title: cell.textContent ?? cell }, cell)));
+    element("tr", {}, ...cells.map((cell, index) => {
+      const className = columns[index][1];
+      const content = className.includes("text") ? element("div", { className: "lines" }, cell) : cell;
+      return element(tag, { className, title: cell.textContent ?? cell }, content);
+    }));
   const head = element("thead", {}, line("th", columns.map(([heading]) => heading)));
   return element("table", {}, head, element("tbody", {}, ...rows.map((cells) => line("td", cells))));
 }
@@ -94,4 +106,57 @@ function drawTicks({ pen, width }, ticks, top, bottom, baseline) {
     pen.fillText(text, x - size / 2, baseline);
     taken = x + size / 2;
   }
+}
+
+function clockTicks([from, to], width) {
+  const scale = width / (to - from);
+  const parts = [3, 4, 5, 6, 7, 8].flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power));
+  const seconds = [1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 21600, 86400, 604800];
+  const rough = (120 * (to - from)) / width;
+  const step = [...parts, ...seconds.map((each) => each * 1e9)].find((each) => each >= rough) ?? rough;
+  const decimals = Math.max(Math.ceil(9 - Math.log10(step) - 1e-9), 0);
+  const shift = step < 1e9 ? 0 : (data.originSeconds % (step / 1e9)) * 1e9;
+  const ticks = [];
+  for (let at = Math.ceil((from + shift) / step) * step - shift; at <= to; at += step) {
+    const text = clock(Math.round(at), decimals);
+    ticks.push([(at - from) * scale, step >= 21600e9 ? text.slice(5, 16) : text.slice(11)]);
+  }
+  return ticks;
+}
+
+function showTip(text, { clientX, clientY }) {
+  const tip = Object.assign($("tip"), { hidden: !text, textContent: text });
+  tip.style.left = "0";
+  tip.style.left = `${Math.max(Math.min(clientX + 12, innerWidth - tip.offsetWidth - 20), 0)}px`;
+  tip.style.top = `${Math.min(clientY + 14, innerHeight - tip.offsetHeight)}px`;
+}
+
+// `tip` gives the text for a place, and `drag` gets the two ends of a drag.
+function listenToPointer(canvas, { tip, drag, click }) {
+  let began = null;
+  const ends = ({ offsetX }) => [began, Math.min(Math.max(offsetX, 0), canvas.clientWidth)].sort((a, b) => a - b);
+  const stop = () => {
+    began = null;
+    $("band").hidden = true;
+  };
+  canvas.onpointerdown = (event) => {
+    canvas.setPointerCapture(event.pointerId);
+    began = event.offsetX;
+  };
+  canvas.onpointermove = (event) => {
+    showTip(began === null ? tip(event) : "", event);
+    if (began === null) return;
+    const [[left, right], box] = [ends(event), canvas.closest(".draggable").getBoundingClientRect()];
+    Object.assign($("band").style, { left: `${box.left + left}px`, width: `${right - left}px`, top: `${box.top}px`, height: `${box.height}px` });
+    $("band").hidden = false;
+  };
+  canvas.onpointerup = (event) => {
+    if (began === null) return;
+    const [left, right] = ends(event);
+    stop();
+    if (right - left > 4) drag(left, right);
+    else click?.(event);
+  };
+  canvas.onpointercancel = stop;
+  canvas.onpointerleave = () => ($("tip").hidden = true);
 }

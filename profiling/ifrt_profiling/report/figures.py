@@ -1,14 +1,21 @@
-"""The report's counts, costs and percentiles. The page, the tables and the JSON all show these."""
+"""The report's counts, costs and percentiles. The tables and the JSON show these.
+
+The page works out the same for whatever its reader chooses, in `figures.js`.
+"""
 
 from typing import Any
 
 import attrs
 import numpy as np
 
+from ifrt_profiling.analysis import dimensions
 from ifrt_profiling.analysis.books import OK, STATES, UNFINISHED, Books
+from ifrt_profiling.analysis.changes import steps
+from ifrt_profiling.analysis.changes.period import Period
 from ifrt_profiling.analysis.summary import percentiles
+from ifrt_profiling.analysis.view import View
 from ifrt_profiling.store import gaps
-from ifrt_profiling.store.columns import NONE, Column, totals
+from ifrt_profiling.store.columns import NONE, Codes, Column, totals
 from ifrt_profiling.text import clock_text, counted, duration_text, foreign_ops_text
 
 
@@ -32,29 +39,35 @@ class Figures:
     each_device_ns: list[int]
 
 
-def overall(books: Books) -> Figures:
-    return _figures(books, None, np.arange(books.size), books.device)
+def overall(view: View) -> Figures:
+    books, requests = view.books, view.requests
+    return _figures(books, None, requests, books.latency[requests], books.device[requests])
 
 
-def groups(books: Books, by: str, top: int | None) -> tuple[list[Figures], int]:
-    """The `top` costliest values of the option `by`, and how many values there are.
+def groups(view: View, by: str, top: int | None) -> tuple[list[Figures], int]:
+    """The `top` costliest values of `by`, and how many values there are.
 
-    Where no request has such an option, `by` may also be "executable" or "outcome".
+    A request counts once under each executable that it used, with its time and cost on that one.
     """
-    requests, codes, device = np.arange(books.size), books.option(by), books.device
-    is_option = (codes != NONE).any()
-    if not is_option and by == "executable":
-        requests, codes, device = _by_executable(books)
-    elif not is_option and by == "outcome":
-        codes = books.codes.encode(STATES)[books.state]
+    books, requests = view.books, view.requests
+    if by == "executable" and dimensions.is_built_in(books, by):
+        position, codes, device, latency, *_ = dimensions.uses_of(books, requests)
+        requests = requests[position]
+    else:
+        columns = dimensions.values_of(books, by), books.device, books.latency
+        codes, device, latency = (column[requests] for column in columns)
     values, group = np.unique(codes, return_inverse=True)
     order = np.argsort(group, kind="stable")
     edges = np.searchsorted(group[order], np.arange(len(values) + 1))
     found = []
     for index in np.argsort(-totals(group, device, len(values)), kind="stable")[:top]:
-        own = order[edges[index] : edges[index + 1]]
-        found.append(_figures(books, books.codes[values[index]], requests[own], device[own]))
+        own, value = order[edges[index] : edges[index + 1]], books.codes[values[index]]
+        found.append(_figures(books, value, requests[own], latency[own], device[own]))
     return found, len(values)
+
+
+def steps_of(view: View, by: str) -> steps.Steps:
+    return steps.steps(Period.of(view, by, Codes()))
 
 
 def group_to_json(group: Figures) -> dict[str, Any]:
@@ -74,14 +87,17 @@ def group_to_json(group: Figures) -> dict[str, Any]:
     }
 
 
-def period(books: Books) -> str:
-    span = (books.start + books.latency).max() - books.start[0]
-    return f"{duration_text(span)} from {clock_text(int(books.start[0]))}"
+def period(view: View) -> str:
+    first, last = view.period()
+    return f"{duration_text(last - first)} from {clock_text(first)}"
 
 
-def remarks(books: Books) -> list[str]:
+def remarks(view: View) -> list[str]:
     """What a reader should know before trusting the figures."""
+    books = view.books
     found = []
+    if outside := int((books.is_served & ~view.has).sum()):
+        found.append(f"This has only the requests{view.conditions()}, and leaves out {outside:,}")
     if errors := books.store.clock_errors_ns.values():
         within = duration_text(max(errors))
         found.append(f"{len(errors) + 1} hosts, whose clocks are aligned to within {within}")
@@ -90,18 +106,18 @@ def remarks(books: Books) -> list[str]:
         found.append(
             f"{len(processes):,} processes on {hosts} wrote this; each is billed by itself"
         )
-    if count := int(books.is_startup.sum()):
-        took = duration_text(books.latency[books.is_startup].sum())
-        failed = int((~np.isin(books.state[books.is_startup], (OK, UNFINISHED))).sum())
+    if count := int((is_startup := books.is_startup & view.has).sum()):
+        took = duration_text(books.latency[is_startup].sum())
+        failed = int((~np.isin(books.state[is_startup], (OK, UNFINISHED))).sum())
         found.append(
             f"Start-up work took {took} in {counted(count, 'step')}"
             f"{f', of which {failed:,} failed' if failed else ''}, and is in no count or percentile"
         )
-    if count := int((books.state == UNFINISHED).sum()):
+    if count := int((books.state[view.has] == UNFINISHED).sum()):
         found.append(f"{counted(count, 'more request')} had not ended")
-    if count := int(books.missing.sum()):
+    if count := int(books.missing[view.has].sum()):
         found.append(f"{counted(count, 'execution')} of these requests had no record here")
-    if count := int(books.records.estimated.sum()):
+    if count := int(books.records.estimated[view.has[books.owner]].sum()):
         found.append(f"{counted(count, 'execution')} had times that the host estimated")
     if unasked := books.compiles.get(NONE):
         took = duration_text(sum(event.duration_ns for event in unasked))
@@ -113,7 +129,9 @@ def remarks(books: Books) -> list[str]:
     return found + gaps.remarks(books.gaps)
 
 
-def _figures(books: Books, value: Any, requests: Column, device: Column) -> Figures:
+def _figures(
+    books: Books, value: Any, requests: Column, latency: Column, device: Column
+) -> Figures:
     ended = books.is_served[requests]
     counts = np.bincount(books.state[requests[ended]], minlength=len(STATES)).tolist()
     return Figures(
@@ -122,15 +140,6 @@ def _figures(books: Books, value: Any, requests: Column, device: Column) -> Figu
         failed=int(ended.sum()) - counts[OK],
         outcomes=dict(zip(STATES[:UNFINISHED], counts, strict=False)),
         device_ns=int(device.sum()),
-        latency_ns=percentiles(np.sort(books.latency[requests[ended]])),
+        latency_ns=percentiles(np.sort(latency[ended])),
         each_device_ns=percentiles(np.sort(device[ended])),
     )
-
-
-def _by_executable(books: Books) -> tuple[Column, Column, Column]:
-    """A request counts once under each executable that it used, with its time on that one."""
-    owners = np.concatenate([books.owner, np.arange(books.size)])
-    codes = np.concatenate([books.records.executable, books.executable])
-    pairs, inverse = np.unique(owners << 32 | codes, return_inverse=True)
-    device = totals(inverse[: books.records.size], books.billed, len(pairs))
-    return pairs >> 32, pairs & 0xFFFFFFFF, device

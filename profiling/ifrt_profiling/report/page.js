@@ -1,16 +1,78 @@
-// The page's state lives in its URL, and all that it shows is drawn from there.
+// The page's state lives in its URL, and all that it shows is drawn from there. The URL has clock
+// times and keys, so that it means the same in a report that is made again.
 
 const PAGE_ROWS = 100;
-const DEFAULTS = { q: "", partly: "", outcome: "", by: data.by, request: "", from: "", to: "", ops: "op" };
-const slowestFirst = (rows) => [...rows].sort((a, b) => requests.latency[b] - requests.latency[a]);
-const opening = data.opening ?? undefined;
+const DEFAULTS = {
+  q: "", partly: "", outcome: "", since: "", until: "", compare: "", by: data.by,
+  request: "", from: "", to: "", ops: "op", rows: String(PAGE_ROWS), theme: "",
+};
+const WHOLE_PERIOD = { since: "", until: "", compare: "", from: "", to: "" };
+const slowestFirst = [...everyone].sort((a, b) => requests.latency[b] - requests.latency[a]);
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 let state = DEFAULTS;
-let listed = { key: null };
-let rowLimit = PAGE_ROWS;
+let view = null;
+let isTyping = false;
 
-const chosen = () => (/^\d+$/.test(state.request) ? everyone[state.request] : undefined) ?? opening;
-const span = () => (state.from !== "" && Number(state.to) > Number(state.from) ? [Number(state.from), Number(state.to)] : wholeTime);
+// Gives a function that works again only when its arguments have changed.
+function onChange(work) {
+  let [last, result] = [null, null];
+  return (...args) => {
+    if (!last || args.some((each, n) => each !== last[n])) result = work(...(last = args));
+    return result;
+  };
+}
+
+const matching = onChange((q, partly, outcome) => {
+  const found = find(q, partly);
+  if (!outcome) return found;
+  const wanted = data.states.indexOf(outcome);
+  const mask = inBoth(found.mask, outcome === "failures" ? all.isFailure : all.state.map((own) => own === wanted));
+  return { ...found, mask, where: found.where && [...found.where, `outcome=${outcome}`] };
+});
+
+// A view is the requests that began in a period and match a search. `rest` is all other time.
+const viewFor = onChange((found, since, until, compare) => {
+  const bounds = [parseClock(since) ?? -Infinity, parseClock(until) ?? Infinity];
+  const [low, high] = rangeOf(bounds);
+  const range = [low, Math.max(low, high)];
+  const clipped = [Math.max(bounds[0], wholeTime[0]), Math.min(bounds[1], wholeTime[1])];
+  const hasPeriod = bounds.some(Number.isFinite);
+  const has = (i) => requests.index[i] >= low && requests.index[i] < high && found.mask[requests.index[i]] === 1;
+  return {
+    ...found, bounds, range, hasPeriod, has, rest: [[0, low], [range[1], all.size]],
+    span: clipped[0] < clipped[1] ? clipped : wholeTime, isCompared: hasPeriod && compare !== "",
+    rows: slowestFirst.filter(has), size: howMany(found.mask.subarray(...range)), figures: figuresOf([range], found.mask),
+  };
+});
+
+const viewOf = ({ q, partly, outcome, since, until, compare }) => viewFor(matching(q, partly, outcome), since, until, compare);
+
+function idOf(i) {
+  let twins = 0;
+  for (let other = i - 1; requests.start[other] === requests.start[i]; other--) twins += requests.key[other] === requests.key[i];
+  return `${clock(requests.start[i], 9)}${twins ? `~${twins}` : ""} ${label(requests.key[i])}`;
+}
+
+function withId(id) {
+  const start = parseClock(id.slice(0, 29)) ?? NaN;
+  for (let i = countBelow(requests.start, start - 1000); requests.start[i] <= start + 1000; i++) {
+    if (id.endsWith(label(requests.key[i])) && idOf(i) === id) return i;
+  }
+}
+
+function chosen() {
+  if (state.request) return withId(state.request);
+  return data.opening !== null && view.has(data.opening) ? data.opening : view.rows[0];
+}
+
+// The timeline can be zoomed without changing the view.
+function timelineSpan() {
+  const margin = Math.max(wholeTime[1] - wholeTime[0], 1e6);
+  const from = Math.max(parseClock(state.from) ?? NaN, wholeTime[0] - margin);
+  const to = Math.min(parseClock(state.to) ?? NaN, wholeTime[1] + margin);
+  return from < to ? [from, to] : view.span;
+}
 
 function address(changes) {
   const entries = Object.entries({ ...state, ...changes });
@@ -19,13 +81,16 @@ function address(changes) {
 
 function go(changes, { replace = false } = {}) {
   history[replace ? "replaceState" : "pushState"](null, "", address(changes));
+  isTyping = false;
   show();
 }
+
+const zoomed = (from, to) => ({ from: clock(from, 9), to: clock(Math.max(to, from + 1e4), 9) });
 
 // The changes that choose a request, and keep it and its neighbours in view.
 function around(i) {
   const margin = Math.max(requests.latency[i] / 2, 1e5);
-  return { request: i, from: Math.floor(requests.start[i] - margin), to: Math.ceil(endOf(i) + margin) };
+  return { request: idOf(i), ...zoomed(requests.start[i] - margin, endOf(i) + margin) };
 }
 
 function choose(changes) {
@@ -35,23 +100,19 @@ function choose(changes) {
   if (top < 0 || top > innerHeight - 200) $("detail").scrollIntoView({ block: top < 0 ? "start" : "nearest" });
 }
 
-function matching({ q, partly, outcome }) {
-  const key = JSON.stringify([q, partly, outcome]);
-  if (listed.key === key) return listed;
-  const { found, byKey, partial } = find(q, partly);
-  const fits = (i) => !outcome || (outcome === "failures" ? isFailure(i) : outcomeOf(i) === outcome);
-  const rows = slowestFirst(found.filter(fits));
-  rowLimit = PAGE_ROWS;
-  return (listed = { key, rows, members: new Set(rows), byKey, partial });
-}
-
 // A new filter leaves the choice alone if it still matches. A key stands for its latest request.
 function filter(changes, how) {
-  const { rows, members, byKey } = matching({ ...state, ...changes });
-  const best = byKey ? rows.reduce((a, b) => Math.max(a, b), -1) : rows[0];
-  const moves = rows.length && (byKey || !members.has(chosen()));
-  go({ ...changes, ...(moves ? around(best) : {}) }, how);
+  const { rows, has, isKey } = viewOf({ ...state, ...changes });
+  const [current, latest] = [chosen(), () => rows.reduce((a, b) => Math.max(a, b))];
+  let choice = current !== undefined && has(current) ? { request: idOf(current) } : { request: "", from: "", to: "" };
+  if (isKey && rows.length) choice = around(latest());
+  go({ ...changes, ...choice, rows: PAGE_ROWS }, how);
 }
+
+const periodOf = (since, until) => ({
+  since: since > wholeTime[0] ? clock(since, 6) : "", until: until < wholeTime[1] ? clock(until, 6) : "",
+  request: "", from: "", to: "", rows: PAGE_ROWS,
+});
 
 // A link, which also works in a new tab.
 function link(text, changes, follow) {
@@ -63,139 +124,142 @@ function link(text, changes, follow) {
   return element("a", { href: address(changes), onclick }, text);
 }
 
-function showFigures() {
-  const { requests: all, failed, device_ns: device, latency_ns: [p50, , p99] } = data.overall;
-  const failures = link(count(failed), { outcome: "failures", q: "", partly: "" }, (changes) => {
+function showRemarks() {
+  const missing = data.all.leftOut.filter(({ role }) => role === "groups").map(({ name }) => name);
+  $("period").textContent = data.remarks.join(" · ");
+  $("left-out").textContent = [
+    leftOut && `The figures, plots and costs are of all requests. The list and the timeline's bars leave out ${count(leftOut)}` +
+      ` (${count(howMany(all.isFailure) - requests.index.filter((a) => all.isFailure[a]).length)} of them failures),` +
+      " and have the slowest, the failures, those in their way and the latest.",
+    runs.leftOut && `The timeline leaves out ${counted(runs.leftOut, "execution")} of the requests that it has.`,
+    missing.length && `There is no room to group by ${missing.join(", ")}.`,
+    everyDevice.length > MAX_DEVICES && `Only ${MAX_DEVICES} of ${count(everyDevice.length)} devices are drawn.`,
+  ].filter(Boolean).join(" ");
+  $("left-out").hidden = !$("left-out").textContent;
+}
+
+function showSteps() {
+  $("steps").replaceChildren(...data.stepTexts.map((text, n) => {
+    const changes = n in data.steps && { ...periodOf(data.steps[n], data.steps[n + 1] ?? Infinity), compare: 1, by: "executable" };
+    const isOfAll = state.q || state.outcome ? "Among all requests: " : "";
+    return element("p", { className: "notice" }, isOfAll, text, " ", changes ? link("Compare", changes, go) : "");
+  }));
+}
+
+function showSearchNote() {
+  const isUnlisted = view.size > 0 && !view.rows.length;
+  const explain = command("explain", view.isKey || view.isNothing ? ["--key", state.q.trim()] : viewArguments());
+  $("search-note").replaceChildren(...[
+    view.isInexact && "Nothing is exactly that, so these are the requests that contain it. ",
+    view.isPartial && `The page has keys and rare values only for the ${count(everyone.length)} requests that it lists, so it may miss some. `,
+    isUnlisted && "None of these is among the requests that the page lists. ",
+    ...(isUnlisted || (view.isPartial && view.isNothing) ? ["Run: ", explain, " "] : []),
+    view.more && action(`Show ${count(view.more)} ${view.size ? "more " : ""}that contain it`, () => {
+      filter({ partly: 1 });
+      $("search").focus();
+    }),
+  ].filter(Boolean));
+  $("search-note").hidden = !$("search-note").firstChild;
+}
+
+// What gives the same view in a terminal, with what the report itself was limited to.
+function viewArguments() {
+  const bounds = view.bounds.map((own, n) => (Number.isFinite(own) ? Math[n ? "min" : "max"](own, data.bounds[n] ?? own) : data.bounds[n]));
+  return [
+    ...bounds.flatMap((ns, n) => (ns === null ? [] : [n ? "--until" : "--since", clock(ns, 6).replace(" ", "T")])),
+    ...[...data.where, ...(view.where ?? [])].flatMap((condition) => ["--where", condition]),
+  ];
+}
+
+function showCommand() {
+  const by = $("by").value === "tenant" ? [] : ["--by", $("by").value];
+  const canDiff = view.isCompared && data.bounds.every((ns) => ns === null);
+  const words = canDiff ? ["For the causes, run: ", command("diff", ["--rest", ...viewArguments()])] : ["In a terminal: ", command("report", [...viewArguments(), ...by])];
+  $("command").replaceChildren(...(view.where && view.size ? words : []));
+}
+
+const showFigures = onChange(() => {
+  showTiles(view, (text) => link(text, { outcome: "failures" }, (changes) => {
     filter(changes);
     $("list").scrollIntoView({ block: "nearest" });
-  });
-  const figures = {
-    "All requests": count(all), Failed: Object.assign(failures, { id: "failures" }),
-    "Device time": time(device), "Latency p50": time(p50), "Latency p99": time(p99),
-  };
-  $("figures").replaceChildren(...Object.entries(figures).map(([name, value]) =>
-    element("div", {}, element("dt", {}, name), element("dd", {}, value))));
+  }));
+  showComparison(view);
+  showSteps();
+  showSearchNote();
+});
+
+const showGroups = onChange(() => {
+  showCosts(view, state.by, (name, value) => link(value, { q: withTerm(state.q, name, value), partly: "" }, filter));
+  showCommand();
+});
+
+const showRows = onChange((_, limit) => {
+  showList(view, limit, (i) => choose(around(i)));
+  $("more").hidden = view.rows.length <= limit;
+});
+
+const showPlots = onChange(() => {
+  drawPlots(view.isCompared ? wholeTime : view.span, view.mask, view.isCompared ? view.span : null);
+  drawSpread(view.figures);
+});
+
+const rowLimit = () => Math.max(Math.floor(Number(state.rows)) || 0, PAGE_ROWS);
+
+function draw() {
+  const theme = ["light", "dark"].includes(state.theme) ? state.theme : prefersDark.matches ? "dark" : "light";
+  document.documentElement.dataset.theme = theme;
+  showPlots(view, theme, $("plots").clientWidth);
+  drawTimeline(timelineSpan(), chosen(), view.mask);
 }
-
-function showCosts() {
-  const { name, groups, count: all } = data.groupings.find((each) => each.name === state.by) ?? data.groupings[0];
-  const columns = [[name, "text"], ["", "picture"], ["device time", "figure"], ["share", "figure minor"],
-    ["requests", "figure"], ["failed", "figure"], ["latency p50", "figure minor"], ["latency p99", "figure"]];
-  const rows = groups.map(({ value, device_ns: ns, requests: number, failed, latency_ns: [p50, , p99] }) => [
-    value, bar([["running", ns]], groups[0].device_ns), time(ns), percent(ns, data.overall.device_ns),
-    count(number), count(failed), time(p50), time(p99),
-  ]);
-  $("by").value = name;
-  $("costs").replaceChildren(table(columns, rows), all > rows.length ? note(`… and ${count(all - rows.length)} more`) : "");
-}
-
-// The list is one stop for Tab; the arrow keys move within it.
-function showList() {
-  const { rows, partial } = listed;
-  const shown = rows.slice(0, rowLimit);
-  const columns = [["key", "text"], [data.by, "text minor"], ["", "picture"], ["outcome", "figure"],
-    ["began", "figure minor"], ["latency", "figure"]];
-  const made = table(columns, shown.map((i) => [
-    Object.assign(action(label(requests.key[i]), () => choose(around(i))), { value: i }),
-    label(tenantOf(i)), bar(partsOf(i), requests.latency[rows[0]]),
-    element("span", { className: isFailure(i) ? "error" : "" }, outcomeOf(i)),
-    clock(requests.start[i], 0).slice(11), time(requests.latency[i]),
-  ]));
-  $("slowest").replaceChildren(made);
-  $("matches").textContent = `${count(rows.length)} of ${count(everyone.length)}`;
-  $("more").replaceChildren(
-    rows.length > shown.length ? action("Show more", () => { rowLimit += 5 * PAGE_ROWS; showList(); markChosen(); }) : "",
-    partial ? action(`Show ${count(partial)} more that contain it`, () => filter({ partly: 1 })) : "",
-  );
-}
-
-function markChosen() {
-  const buttons = [...$("slowest").querySelectorAll("button")];
-  const own = buttons.find((button) => Number(button.value) === chosen());
-  for (const button of buttons) {
-    button.tabIndex = button === (own ?? buttons[0]) ? 0 : -1;
-    button.closest("tr").classList.toggle("chosen", button === own);
-  }
-  const [box, row] = [$("slowest"), own?.closest("tr")];
-  if (row && (row.offsetTop < box.scrollTop + 30 || row.offsetTop > box.scrollTop + box.clientHeight - 30)) {
-    box.scrollTop = row.offsetTop - box.clientHeight / 2;
-  }
-}
-
-function drawLatency() {
-  const canvas = surface($("latency"));
-  const { pen, width } = canvas;
-  const height = canvas.height - AXIS;
-  const { powers: [low, high], counts } = data.latencies;
-  if (!data.overall.requests) return;
-  const place = (ns) => (width * (Math.log10(Math.max(ns, 1)) - low)) / (high - low);
-  const factors = high - low > 3 ? [1] : high - low > 1 ? [1, 2, 5] : [1, 1.5, 2, 3, 4, 5, 7];
-  const marks = Array.from({ length: 20 }, (_, power) => factors.map((factor) => factor * 10 ** power)).flat();
-  drawTicks(canvas, marks.map((ns) => [place(ns), time(ns)]), 44, height + 4, height + 16);
-  pen.fillStyle = colour("running");
-  counts.forEach((number, bin) => {
-    const size = number && Math.max((number / Math.max(...counts)) * (height - 48), 2);
-    pen.fillRect((bin * width) / counts.length, height - size, width / counts.length - 1, size);
-  });
-  pen.fillStyle = colour("ink");
-  // Each label has a line to itself, and the marks start below all three.
-  data.overall.latency_ns.forEach((ns, line) => {
-    const text = `p${[50, 95, 99][line]} ${time(ns)}`;
-    const size = pen.measureText(text).width;
-    pen.fillRect(place(ns), 44, 1, height - 44);
-    pen.fillText(text, Math.min(Math.max(place(ns) - size / 2, 0), width - size), line * 14 + 11);
-  });
-}
-
-const redrawTimeline = () => drawTimeline(span(), chosen(), (i) => listed.members.has(i));
-
-function redraw() {
-  redrawTimeline();
-  drawLatency();
-}
-
-let drawn = {};
 
 function show() {
   const given = new URLSearchParams(location.hash.slice(1));
   state = Object.fromEntries(Object.entries(DEFAULTS).map(([name, usual]) => [name, given.get(name) ?? usual]));
   if (![...$("outcome").options].some(({ value }) => value === state.outcome)) state.outcome = "";
-  matching(state);
+  view = viewOf(state);
+  const focused = document.activeElement;
+  const section = focused.closest("[tabindex]");
   if ($("search").value !== state.q) $("search").value = state.q;
-  $("outcome").value = state.outcome;
-  $("reset").hidden = span() === wholeTime;
-  if (drawn.list !== listed.key) showList();
-  if (drawn.by !== state.by) showCosts();
-  drawn = { list: listed.key, by: state.by };
-  markChosen();
-  const hadFocus = $("detail").contains(document.activeElement) && document.activeElement.id;
-  showDetail(listed.rows.length ? chosen() : undefined, {
+  for (const id of ["outcome", "since", "until"]) Object.assign($(id), { value: state[id], ariaInvalid: false });
+  Object.assign($("compare"), { checked: view.isCompared, disabled: !view.hasPeriod });
+  $("reset").hidden = !view.hasPeriod && timelineSpan() === view.span;
+  showFigures(view);
+  showGroups(view, state.by);
+  showRows(view, rowLimit());
+  markChosen(chosen());
+  const absence = state.request && view.rows.length ? `This report does not list the request ${state.request}.` : "No requests to show.";
+  showDetail(view.rows.length ? chosen() : undefined, absence, {
     linkTo: (i, text) => link(text, around(i), choose),
     opsBy: state.ops === "scope" ? "scope" : "op",
     setOpsBy: (ops) => go({ ops }, { replace: true }),
   });
-  if (hadFocus !== false) ($(hadFocus) ?? $("detail")).focus({ preventScroll: true });
-  redrawTimeline();
+  // What had the focus may have been drawn anew, or hidden.
+  if (!focused.isConnected || focused.hidden) {
+    const successor = $(focused.id);
+    (successor && !successor.hidden ? successor : section)?.focus({ preventScroll: true });
+  }
+  draw();
   scrollToLane(chosen());
 }
 
-function zoom(from, to, how) {
-  go({ from: Math.floor(from), to: Math.ceil(Math.max(to, from + 1e4)) }, how);
-}
-
 function onTimelineKey(event) {
-  const [from, to] = span();
-  const middle = Math.min(Math.max(requests.start[chosen()] + requests.latency[chosen()] / 2, from), to);
-  const scale = (factor) => zoom(middle - (middle - from) * factor, middle + (to - middle) * factor, { replace: true });
+  const [from, to] = timelineSpan();
+  const current = chosen();
+  const middle = current === undefined ? (from + to) / 2 : Math.min(Math.max((requests.start[current] + endOf(current)) / 2, from), to);
+  const scale = (factor) => {
+    const [left, right] = [middle - (middle - from) * factor, middle + (to - middle) * factor];
+    const isWhole = right - left >= view.span[1] - view.span[0];
+    go(isWhole ? { from: "", to: "" } : zoomed(left, right), { replace: true });
+  };
   const step = (by) => {
-    let i = chosen() + by;
-    while (i in everyone && !listed.members.has(i)) i += by;
+    let i = (current ?? -1) + by;
+    while (i in everyone && !view.has(i)) i += by;
     if (!(i in everyone)) return;
-    go(requests.start[i] >= from && endOf(i) <= to ? { request: i } : around(i), { replace: true });
+    go(requests.start[i] >= from && endOf(i) <= to ? { request: idOf(i) } : around(i), { replace: true });
   };
   const act = {
     ArrowLeft: () => step(-1), ArrowRight: () => step(1), "+": () => scale(0.5), "=": () => scale(0.5),
-    "-": () => scale(2), 0: () => go({ from: "", to: "" }), Enter: () => $("detail").focus(),
+    "-": () => scale(2), 0: () => go(WHOLE_PERIOD), Enter: () => $("detail").focus(),
   }[event.key];
   if (!act || !everyone.length || event.altKey || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
@@ -212,44 +276,57 @@ function onListKey(event) {
   go(around(Number(button.value)), { replace: true });
 }
 
-function showRemarks() {
-  const { requests: missing, failures, runs: missingRuns } = data.leftOut;
-  $("period").textContent = data.remarks.join(" · ");
-  $("left-out").textContent = [
-    missing && `The figures and costs are of all requests. The list, search and timeline leave out ${count(missing)}` +
-      ` (${count(failures)} of them failures), and have the slowest, the failures, those in their way and the latest.` +
-      " For any other, run: ifrt explain FILE --key KEY.",
-    missingRuns && `The timeline leaves out ${counted(missingRuns, "execution")} of the requests that it has.`,
-  ].filter(Boolean).join(" ");
-  $("left-out").hidden = !$("left-out").textContent;
+// One step of history for a search, however many keys it took. Any other edit begins a new one.
+function onSearch() {
+  const [shorter, longer] = [state.q, $("search").value].sort((a, b) => a.length - b.length);
+  const isOneKey = shorter !== "" && longer.startsWith(shorter) && [...longer.slice(shorter.length)].length === 1;
+  filter({ q: $("search").value, partly: "" }, { replace: isTyping && isOneKey });
+  isTyping = true;
 }
 
-function setTheme(dark) {
-  document.documentElement.dataset.theme = dark ? "dark" : "light";
+function onTypedTime({ target }) {
+  const ns = parseClock(target.value);
+  if (ns === undefined && target.value.trim()) target.ariaInvalid = true;
+  else go({ [target.id]: ns === undefined ? "" : clock(ns, 6), request: "", from: "", to: "", rows: PAGE_ROWS });
 }
 
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-setTheme(prefersDark.matches);
-prefersDark.onchange = () => { setTheme(prefersDark.matches); redraw(); };
-$("theme").onclick = () => { setTheme(document.documentElement.dataset.theme !== "dark"); redraw(); };
-$("legend").append(...["host", "waiting", "compile", "running", "failed"].map((name) =>
-  element("span", {}, swatch(name), name === "failed" ? "failed, refused or late" : name)));
-$("by").append(...data.groupings.map(({ name }) => new Option(name, name)));
+$("legend").append(...[...data.causes.filter((_, index) => requests.parts[index].some(Boolean)), "failed"].map((name) =>
+  element("span", {}, swatch(name), name === "failed" ? "failure" : name)));
+if (runs.flags.some((flags) => flags & MERGED)) $("legend").append(element("span", {}, element("i", { className: "merged" }), "merged steps"));
+$("by").append(...groupings.map(({ name }) => new Option(name, name)));
 $("by").onchange = () => go({ by: $("by").value });
-$("outcome").append(new Option("any outcome", ""), new Option("all failures", "failures"), ...data.states.map((name) => new Option(name)));
+$("outcome").append(new Option("any outcome", ""), new Option("failures", "failures"),
+  ...data.states.map((name) => new Option(name === "failed" ? "failed with another error" : name, name)));
 $("outcome").onchange = () => filter({ outcome: $("outcome").value });
-// One step of history for a search, however many keys it took.
-$("search").oninput = () => filter({ q: $("search").value, partly: "" }, { replace: state.q !== "" && $("search").value !== "" });
-$("reset").onclick = () => go({ from: "", to: "" });
+$("search").oninput = onSearch;
+$("search").onchange = () => (isTyping = false);
+$("since").onchange = $("until").onchange = onTypedTime;
+$("compare").onchange = () => go({ compare: $("compare").checked ? 1 : "" });
+$("reset").onclick = () => go(WHOLE_PERIOD);
+$("more").onclick = () => {
+  const shown = rowLimit();
+  go({ rows: shown + 5 * PAGE_ROWS }, { replace: true });
+  $("slowest").querySelectorAll("button")[shown].focus();
+};
+$("theme").onclick = () => go({ theme: document.documentElement.dataset.theme === "dark" ? "light" : "dark" }, { replace: true });
 $("chart").onkeydown = onTimelineKey;
 $("slowest").onkeydown = onListKey;
+listenToPointer($("plots"), { tip: plotTip, drag: (left, right) => go(periodOf(plottedTime(left), plottedTime(right))) });
 for (const id of ["device", "timeline"]) {
-  listenToPointer($(id), { choose: (request) => choose({ request }), zoom, redraw: redrawTimeline });
+  listenToPointer($(id), {
+    tip: requestTip,
+    drag: (left, right) => go(periodOf(chart.from + left / chart.scale, chart.from + right / chart.scale)),
+    click: (event) => requestAt(event) !== undefined && choose({ request: idOf(requestAt(event)) }),
+  });
 }
-addEventListener("resize", redraw);
-addEventListener("popstate", show);
-if (data.isChosen && !location.hash) history.replaceState(null, "", address(around(opening)));
+prefersDark.onchange = draw;
+addEventListener("resize", draw);
+addEventListener("popstate", () => {
+  const { theme } = state; // it is a setting, and no step of the history
+  isTyping = false;
+  show();
+  if (theme && theme !== state.theme) go({ theme }, { replace: true });
+});
+if (data.isChosen && !location.hash) history.replaceState(null, "", address(around(data.opening)));
 showRemarks();
-showFigures();
 show();
-drawLatency();

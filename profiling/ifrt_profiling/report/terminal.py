@@ -6,44 +6,59 @@ import numpy as np
 
 from ifrt_profiling.analysis.books import OK, STATES, Books
 from ifrt_profiling.analysis.causes import CAUSES, Causes
+from ifrt_profiling.analysis.changes.steps import Steps
+from ifrt_profiling.analysis.dimensions import is_built_in
 from ifrt_profiling.analysis.explain import explain
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.request_ops import RequestOps
 from ifrt_profiling.analysis.requests import latest_with
 from ifrt_profiling.analysis.stragglers import slowest_device
 from ifrt_profiling.analysis.trace import Trace
+from ifrt_profiling.analysis.view import View
 from ifrt_profiling.report import figures
 from ifrt_profiling.store.columns import Column
-from ifrt_profiling.text import duration_text
+from ifrt_profiling.text import duration_text, percent_text
 from ifrt_py import PROFILING_KEY, OptionValue
 from ifrt_py.extend.helpers import printable, table_text
 
 
 def overview_text(trace: Trace, by: str = "tenant", top: int = 10) -> str:
-    """The cost of each value of the option `by`, the slowest requests and the latest failures."""
-    return overview(trace._books(), by, top)
+    """What changed, the cost of each value of `by`, the slowest requests and the last failures."""
+    view = View(trace._books())
+    return overview(view, figures.steps_of(view, by), by, top)
 
 
 def key_text(trace: Trace, key: OptionValue, top: int = 10) -> str:
     """The latest request with this key: why it took so long, its executions, devices and ops."""
-    return one_key(trace._books(), key, "tenant", top)
+    return one_key(View(trace._books()), key, "tenant", top)
 
 
-def overview(books: Books, by: str, top: int) -> str:
+def overview(view: View, steps: Steps, by: str, top: int) -> str:
+    books = view.books
     if not books.size:
-        return "\n".join(["No requests were recorded.", *figures.remarks(books)])
-    whole, ended = figures.overall(books), np.flatnonzero(books.is_served)
+        return "\n".join(["No requests were recorded.", *figures.remarks(view)])
+    whole, ended = figures.overall(view), view.served
     kinds = ", ".join(f"{n:,} {kind}" for kind, n in whole.outcomes.items() if n and kind != "ok")
     heading = f"{whole.requests:,} requests, {whole.failed:,} failed{kinds and f' ({kinds})'}"
-    sections = [
-        "\n".join([f"{heading}, in {figures.period(books)}", *figures.remarks(books)]),
-        _costs(books, by, top, whole.device_ns),
+    times = map(duration_text, (*whole.latency_ns, whole.device_ns))
+    lines = [
+        f"{heading}, in {figures.period(view)}",
+        "Latency p50 {}, p95 {}, p99 {}; device time {}".format(*times),
+        *(printable(remark, 600) for remark in figures.remarks(view)),
+    ]
+    sections = ["\n".join(lines)]
+    if steps.found:
+        sections.append("\n".join(["Changes", *(printable(s, 1500) for s in steps.sentences())]))
+    sections += [
+        _costs(view, by, top, whole.device_ns),
         "Slowest requests\n" + _requests(books, _slowest(books, ended, top)),
     ]
     if whole.failed:
         latest = ended[books.state[ended] != OK][::-1][:top]
         sections.append("Latest failures\n" + _requests(books, latest))
-    details = map(books.store.detail, books.store.detailed_rows())
+    details = (
+        books.store.detail(r) for r in books.store.detailed_rows() if view.has[books.owner[r]]
+    )
     slowest = (slowest_device(detail.device_times) for detail in details)
     if blamed := collections.Counter(time.device for time in slowest if time):
         rows = [[device, str(count)] for device, count in blamed.most_common(top)]
@@ -51,8 +66,8 @@ def overview(books: Books, by: str, top: int) -> str:
     return "\n\n".join(sections)
 
 
-def one_key(books: Books, key: OptionValue, by: str, top: int) -> str:
-    request, namesakes = latest_with(books, key), books.with_key(key)
+def one_key(view: View, key: OptionValue, by: str, top: int) -> str:
+    books, request, namesakes = view.books, latest_with(view, key), view.with_key(key)
     sections = [str(explain(books, request, by))]
     rows, _ = books.rows_of(np.array([request]))
     rows = rows[np.argsort(books.records.start_ns[rows] - books.run_end[rows], kind="stable")][:top]
@@ -70,13 +85,13 @@ def _slowest(books: Books, requests: Column, top: int) -> Column:
     return slowest
 
 
-def _costs(books: Books, by: str, top: int, device_ns: int) -> str:
-    groups, count = figures.groups(books, by, top)
+def _costs(view: View, by: str, top: int, device_ns: int) -> str:
+    books, (groups, count) = view.books, figures.groups(view, by, top)
     rows = [
         [
             Labels(books.codes).of(group.value),
             *(f"{group.requests:,}", f"{group.failed:,}"),
-            *(duration_text(group.device_ns), f"{group.device_ns / max(device_ns, 1):.1%}"),
+            *(duration_text(group.device_ns), percent_text(group.device_ns, device_ns)),
             *map(duration_text, group.latency_ns),
         ]
         for group in groups
@@ -84,6 +99,8 @@ def _costs(books: Books, by: str, top: int, device_ns: int) -> str:
     latencies = [f"latency p{rank}" for rank in (50, 95, 99)]
     header = [by, "requests", "failed", "device time", "share", *latencies]
     more = f"\n... and {count - top:,} more" if count > top else ""
+    if by == "executable" and is_built_in(books, by):
+        more += "\nAn executable's latency is the part of each request's that was spent in it."
     return table_text([header, *rows], left=1) + more
 
 
@@ -140,7 +157,12 @@ def _ops(books: Books, request: int, top: int) -> str:
         return "No ops: it ran outside any trace or sample."
     whole = max(sum(op.ns for op in ops), 1)
     rows = [
-        [op.source, op.location.rpartition("/")[2], duration_text(op.ns), f"{op.ns / whole:.1%}"]
+        [
+            op.source,
+            op.location.rpartition("/")[2],
+            duration_text(op.ns),
+            percent_text(op.ns, whole),
+        ]
         for op in ops[:top]
     ]
     return table_text([["op", "source", "time", "share"], *rows], left=2)

@@ -15,34 +15,48 @@ STEPS = "engine.steps"  # how many executions a record stands for
 
 LONGEST_NS, SHORT_NS = 10**10, 10**6
 MAX_OPEN, MAX_ENDED = 64, 4096
+JITTER_NS = 20_000_000
 
 
 @attrs.define
 class _Stretch:
-    """The records so far, one for each member, and how long the first step waited."""
+    """The records so far, one for each member, and how long the first step waited.
+
+    A step's gap is the time from the end of its stream's previous execution to its own end.
+    """
 
     records: list[ExecutionRecord]
     first_wait_ns: int
+    shortest_gap_ns: int
+    longest_gap_ns: int
     held_since: float = attrs.Factory(time.monotonic)
 
-    def takes(self, record: ExecutionRecord, *, is_next: bool) -> bool:
+    def takes(self, record: ExecutionRecord, gap_ns: int, *, is_next: bool) -> bool:
         """`is_next` says that no other execution was launched between them."""
         held = self.records[0]
         is_alike = (held.executable, held.estimated) == (record.executable, record.estimated)
         # Time on the host goes before the wait, and must not move a real one from when it was.
         may_pause = is_next and min(self.first_wait_ns, _host_time(held, record)) <= SHORT_NS
         is_near = may_pause or _pause(held, record) <= SHORT_NS
-        return (
-            is_alike and is_near and held.run_ns + held.shared_ns < LONGEST_NS and _is_step(record)
-        )
+        # A step that froze keeps a record of its own, or it would vanish in the others' mean.
+        shortest, longest = min(self.shortest_gap_ns, gap_ns), max(self.longest_gap_ns, gap_ns)
+        is_steady = longest <= 2 * shortest + JITTER_NS
+        has_room = held.run_ns + held.shared_ns < LONGEST_NS
+        return is_alike and is_near and is_steady and has_room and _is_step(record)
+
+    def add(self, step: Sequence[ExecutionRecord], gap_ns: int) -> None:
+        self.records = list(map(_joined, self.records, step))
+        self.shortest_gap_ns = min(self.shortest_gap_ns, gap_ns)
+        self.longest_gap_ns = max(self.longest_gap_ns, gap_ns)
 
 
 class StepMerger:
     """An observer that passes events on, with one record for each member of a row of steps.
 
-    Steps are merged only while they have the same members and nothing else has had the device
-    between them. So a merged record still is one stretch of the device's time, with shares that add
-    up exactly. It ends when the last step did, and has their pauses as its dispatch and its wait.
+    Steps are merged only while they have the same members, come at a steady pace, and nothing else
+    has had the device between them. So a merged record still is one stretch of the device's time,
+    with shares that add up exactly. It ends when the last step did, and has their pauses as its
+    dispatch and its wait.
     """
 
     def __init__(self, observer: Callable[[Sequence[Event]], object]) -> None:
@@ -50,6 +64,7 @@ class StepMerger:
         self._open: dict[tuple[int | None, ...], _Stretch] = {}
         self._ended: dict[int | None, None] = {}
         self._latest: object = None
+        self._last_ends: dict[int | None, int] = {}  # of each stream's latest execution
         self._has_seen_steps = False
         self._lock = threading.RLock()
 
@@ -80,15 +95,30 @@ class StepMerger:
             step = list(group)
             members = tuple(record.request_id for record in step)
             is_next, self._latest = members == self._latest, members
-            if (held := self._open.get(members)) and held.takes(step[0], is_next=is_next):
-                held.records = list(map(_joined, held.records, step))
+            gap_ns = self._note_gap(step)
+            if (held := self._open.get(members)) and held.takes(step[0], gap_ns, is_next=is_next):
+                held.add(step, gap_ns)
                 continue
             ready += self._take([others for others in self._open if set(others) & set(members)])
             if _is_step(step[0]) and len(self._open) < MAX_OPEN:
-                self._open[members] = _Stretch(step, step[0].queue_ns)
+                self._open[members] = _Stretch(step, step[0].queue_ns, gap_ns, gap_ns)
             else:
                 ready += step
         return ready + self._take_ended()
+
+    def _note_gap(self, step: Sequence[ExecutionRecord]) -> int:
+        """The longest gap among the members of an execution."""
+        longest = 0
+        for record in step:
+            if record.counters:
+                end = record.start_ns + record.total_ns
+                longest = max(
+                    longest, end - self._last_ends.pop(record.request_id, record.start_ns)
+                )
+                self._last_ends[record.request_id] = end
+        if len(self._last_ends) > 2 * MAX_ENDED:
+            self._last_ends = dict(list(self._last_ends.items())[-MAX_ENDED:])
+        return longest
 
     def _take_ended(self) -> list[ExecutionRecord]:
         return self._take([held for held in self._open if self._ended.keys() & held])

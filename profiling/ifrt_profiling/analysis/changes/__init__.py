@@ -1,0 +1,1 @@
+"""What changed between two periods, and when a change came within one."""

@@ -1,0 +1,102 @@
+"""Holds each time against what the same work took before, and finds where the excess lies."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ifrt_profiling.analysis.changes import noise
+from ifrt_profiling.analysis.changes.finding import commonest
+from ifrt_profiling.analysis.changes.period import Rows
+from ifrt_profiling.store.columns import Column
+
+_COMMON_VALUES, _SUSPECT_VALUES = 8, 3  # of each scope, that are tested
+_MOST_SHARE = 0.9
+_SCOPE_SCORE = 1.25  # above 1, as many scopes are tried
+_LEAST_SHARE = 0.1  # of the own time of the requests that it concerns
+
+
+class Excess(NamedTuple):
+    """By how much some rows took longer than expected.
+
+    Attributes:
+        scope: The column and the value to which that is confined, if it is.
+        is_new: Whether that value did not occur before.
+        before: The rows of that scope, or all of them if it is new.
+        total_ns: Over all rows after.
+    """
+
+    shift: noise.Shift
+    scope: dict[str, int]
+    is_new: bool
+    before: Rows
+    after: Rows
+    total_ns: float
+
+    def is_clear(self, ratio: float) -> bool:
+        """It must be certain, large, and felt by its requests."""
+        _, once = np.unique(self.after["number"], return_index=True)
+        own_ns = self.after["own"][once].sum() - max(self.total_ns, 0)
+        return bool(self.shift.direction(ratio)) and abs(self.total_ns) >= _LEAST_SHARE * own_ns
+
+
+def with_expected(
+    before: Rows, after: Rows, value: str, levels: Sequence[Sequence[str]], otherwise: Column
+) -> tuple[Rows, Rows]:
+    """Adds the columns `value` and `expected`, which is the mean of alike rows before.
+
+    Each of `levels` names the columns in which alike rows agree, and the last one that has enough
+    rows counts. `otherwise` is for the rows, before and after, for which none has.
+    """
+    size, expected = len(before), otherwise
+    counts = np.append(before["count"], after["count"])
+    for names in levels:
+        keys = np.zeros(len(counts), np.int64)
+        for name in names:
+            keys = keys * 1_000_003 + np.append(before[name], after[name])
+        distinct, cells = np.unique(keys, return_inverse=True)
+        rows, sums, weights = (
+            np.bincount(cells[:size], each, len(distinct))
+            for each in (None, before[value], before["count"])
+        )
+        means = (sums / np.maximum(weights, 1))[cells] * counts
+        expected = np.where(rows[cells] >= noise.FEWEST, means, expected)
+    return (
+        before.plus(value=before[value], expected=expected[:size]),
+        after.plus(value=after[value], expected=expected[size:]),
+    )
+
+
+def excess(before: Rows, after: Rows, scopes: Sequence[str], ratio: float, floor: float) -> Excess:
+    """Of all rows, unless those with one value of `scopes` have changed and the rest have not."""
+
+    def shift(earlier: Column, later: Column) -> noise.Shift:
+        expected = before["expected"][earlier], after["expected"][later]
+        return noise.of_means(before["value"][earlier], after["value"][later], expected, floor)
+
+    all_before, all_after = np.ones(len(before), bool), np.ones(len(after), bool)
+    best = shift(all_before, all_after), dict[str, int](), False, all_before, all_after
+    best_strength = 0.0
+    for name, code in _candidates(after, scopes):
+        earlier, later = before[name] == code, after[name] == code
+        is_new = bool(earlier.sum() < noise.FEWEST)
+        own = shift(all_before if is_new else earlier, later)
+        if later.mean() > _MOST_SHARE or own.score < _SCOPE_SCORE or not own.direction(ratio):
+            continue
+        rest = shift(~earlier if (~earlier).sum() >= noise.FEWEST else all_before, ~later)
+        strength = abs(own.log_ratio) * math.sqrt(later.sum())
+        if rest.log_ratio / own.log_ratio < 1 / 3 and strength > 1.01 * best_strength:
+            best = own, {name: code}, is_new, all_before if is_new else earlier, later
+            best_strength = strength
+    found, scope, is_new, earlier, later = best
+    before, after = before.where(earlier), after.where(later)
+    usual = (found.before or 1) * (after["expected"] + floor).sum() - floor * len(after)
+    return Excess(found, scope, is_new, before, after, float(after["value"].sum() - usual))
+
+
+def _candidates(rows: Rows, scopes: Sequence[str]) -> Iterator[tuple[str, int]]:
+    for name in scopes:
+        suspects = commonest(rows[name], _SUSPECT_VALUES, rows["value"] - rows["expected"])
+        for code in dict.fromkeys(commonest(rows[name], _COMMON_VALUES) + suspects):
+            yield name, code
