@@ -11,7 +11,8 @@ import ifrt_py as ifrt
 from ifrt_cli.display import Progress, echo_json, echo_notes, json_option
 from ifrt_cli.ledgers import expanded, view_options
 from ifrt_profiling.analysis.books import Books
-from ifrt_profiling.analysis.changes import diff, steps
+from ifrt_profiling.analysis.changes import diff
+from ifrt_profiling.analysis.changes.comparison import TOLERANCE
 from ifrt_profiling.analysis.changes.period import Period
 from ifrt_profiling.analysis.moments import Moment
 from ifrt_profiling.analysis.view import View
@@ -35,7 +36,7 @@ WORSE = 3
 @click.option("--by", default="tenant", show_default=True, help="The option that names tenants.")
 @click.option(
     "--tolerance",
-    default=f"{diff.TOLERANCE:.0%}",
+    default=f"{TOLERANCE:.0%}",
     show_default=True,
     metavar="PERCENT",
     callback=lambda context, option, text: _share(text),
@@ -82,9 +83,7 @@ def command(
             before, after = reader.side("BEFORE", files[0]), reader.side("AFTER", files[1])
             if shared := resolved[0] & resolved[1]:
                 reader.notes.append(f"Both sides have {min(shared)}, which hides differences")
-        found = diff.compare(before, after, tolerance)
-        if found.verdict == "no change":
-            found = attrs.evolve(found, notes=[*found.notes, *_steps_within(after, tolerance)])
+        found = diff.of_periods(before, after, tolerance)
     if as_json:
         echo_json(found.to_json())
     else:
@@ -130,11 +129,6 @@ class _Reader:
         remarks = [*gaps.remarks(books.gaps), *rotation.remarks(files)]
         self.notes += [prefix + remark for remark in remarks]
         return View.of(books, *self._choice)
-
-
-def _steps_within(after: Period, tolerance: float) -> list[str]:
-    """A change that came late, or did not last, may be lost in the figures of a whole side."""
-    return [f"But after is not steady. {s}" for s in steps.steps(after, tolerance).sentences()[:1]]
 
 
 def _share(text: str) -> float:

@@ -97,6 +97,33 @@ def test_a_heavy_tenant_that_grows_or_is_new_changes_the_mix():
         assert (cause.kind, cause.scope["tenant"], cause.is_same_work) == ("mix", "bulk", False)
 
 
+def test_one_cold_start_is_no_change_and_neither_hides_nor_inflates_one():
+    def day(run, first_ms):
+        for n in range(1, 200):
+            start = 10 * n + 3000 * (n > 1)
+            yield call(n, n, start, 0, run, request=n)
+            yield block(n, n, start, run + (first_ms if n == 1 else 1))
+
+    cold, warm = trace_of(day(2, 2000)), trace_of(day(2, 1))
+    found = ifrt_profiling.diff(warm, cold)
+    assert found.verdict == "no change" and "1 request far slower" in found.notes[0]
+    (cause,) = ifrt_profiling.diff(cold, trace_of(day(4, 1))).causes
+    assert (cause.kind, cause.ns) == ("executable", 2 * MS)
+
+
+def test_a_few_stalls_that_recur_are_a_change():
+    today = trace_of(calls(300, lambda n: 100 if n % 60 == 30 else 1, gap=200, seed=1))
+    found = ifrt_profiling.diff(trace_of(calls(300, gap=200)), today)
+    assert (found.verdict, found.causes[0].name) == ("worse", "f")
+
+
+def test_a_slowdown_at_the_end_of_a_side_is_not_lost_in_its_figures():
+    today = trace_of(calls(1000, lambda n: 1.5 if n >= 950 else 1, seed=1))
+    found = ifrt_profiling.diff(trace_of(calls(1000)), today)
+    assert (found.verdict, found.after.requests) == ("worse", 50)
+    assert "a step at 2027-01-15 08:00:09.500 UTC" in found.notes[0]
+
+
 def test_one_slow_host_among_several_is_named():
     def day(slowness):
         yield from (schema.Writer(n, f"node-{n}", 1) for n in (1, 2, 3))
@@ -149,7 +176,7 @@ def test_the_figures_are_the_reports_and_the_status_says_if_it_got_worse(files):
     }
     assert {words: ifrt("diff", *words).exit_code for words in statuses} == statuses
     said = ifrt("diff", old, files / "few.jsonl").stdout
-    assert "too few" in said and "no change" not in said and "steady" not in said
+    assert "too few" in said and "no change" not in said and "did not" not in said
 
 
 def test_a_side_may_be_a_glob_and_a_period_is_compared_with_the_rest(files):

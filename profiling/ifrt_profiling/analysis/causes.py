@@ -12,8 +12,10 @@ from ifrt_profiling.store.columns import NONE, Column, firsts, grouped, ranges, 
 from ifrt_py import PROFILING_KEY
 
 # A moment that has several causes counts for the last of them here.
-CAUSES = ("host", "unrecorded", "nested", "waiting", "compile", "running")
-_HOST, _UNRECORDED, _NESTED, _WAITING, _COMPILE, _RUNNING = range(len(CAUSES))
+CAUSES = ("host", "unrecorded", "nested", "waiting", "wire", "compile", "running")
+USUAL_CAUSES = ("host", "waiting", "compile", "running")
+"""These are listed even where they took no time."""
+_HOST, _UNRECORDED, _NESTED, _WAITING, _WIRE, _COMPILE, _RUNNING = range(len(CAUSES))
 _HELD = len(CAUSES)  # no cause of its own, but a mark on the waiting that came before a launch
 
 Rivalry: TypeAlias = Literal["same process", "other processes", "prefills"]
@@ -22,7 +24,6 @@ _Runs: TypeAlias = dict[int, list[tuple[Column, Column, int]]]
 _USUAL_DISPATCH_NS = 1_000_000
 _WAKE_UP_NS = 2_000_000
 _AT_ONCE = 20_000  # requests, for the memory
-_ALWAYS_LISTED = ("host", "waiting", "compile", "running")
 _KEPT_RUNS = 8
 
 
@@ -77,11 +78,11 @@ class Causes:
         return found
 
     def summaries(self, requests: Column) -> list[RequestSummary]:
-        """Each has its parts, the longest first. Those that most requests lack need some time."""
+        """Each has its parts, the longest first. A rare part is left out if it is zero."""
         found = []
         for request, times in zip(requests.tolist(), self.parts(requests).tolist(), strict=True):
             pairs = sorted(zip(CAUSES, times, strict=True), key=lambda pair: -pair[1])
-            parts = {cause: ns for cause, ns in pairs if ns or cause in _ALWAYS_LISTED}
+            parts = {cause: ns for cause, ns in pairs if ns or cause in USUAL_CAUSES}
             found.append(self._books.summary(request, parts))
         return found
 
@@ -170,6 +171,7 @@ class Causes:
             _UNRECORDED: (everyone, start, np.where(books.missing[requests], end, start)),
             _NESTED: (outer, books.start[inner], books.start[inner] + books.latency[inner]),
             _WAITING: (positions, *waits),
+            _WIRE: books.on_wire(requests),
             _COMPILE: tuple(np.array(compiles, np.int64).reshape(-1, 3).T),
             _RUNNING: (positions, books.run_start[rows], books.run_end[rows]),
             _HELD: (positions, *held),

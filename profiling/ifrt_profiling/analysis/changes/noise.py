@@ -12,12 +12,14 @@ import numpy as np
 
 from ifrt_profiling.store.columns import Column
 
+BLOCKS = 16
 FEWEST = 8
 """With fewer values than this on a side, nothing is claimed."""
 LIKELY = 0.55
 """The score from which a difference may explain a change that is certain by other evidence."""
+HOST_JITTER_NS = 500_000
+"""Added to times that include the host's, as a busy neighbour moves those by a good part of it."""
 
-_BLOCKS = 16
 _NORMAL_LIMIT = 4.0  # standard errors, which chance passes once in 16,000 tries
 _COUNT_LIMIT = 3.5  # the same for shares, which are tested far fewer times
 _LEAST_RATIO = 1.05
@@ -97,8 +99,15 @@ def of_shares(before: Column, after: Column) -> Shift:
     return Shift(*shares, math.log((shares[1] + 1e-9) / (shares[0] + 1e-9)), score)
 
 
+def without_stalls(values: Column) -> Column:
+    """Lowers the few highest to the next, as one stall or cold start can outweigh all the rest."""
+    stalls = min(max(len(values) // 400, 3), len(values) // 16)
+    lowered: Column = np.minimum(values, np.partition(values, -1 - stalls)[-1 - stalls])
+    return lowered
+
+
 def _edges(size: int) -> Column:
-    blocks = min(size, _BLOCKS)
+    blocks = min(size, BLOCKS)
     return np.arange(blocks) * size // blocks
 
 

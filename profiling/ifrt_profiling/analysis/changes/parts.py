@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ifrt_profiling.analysis.causes import CAUSES
+from ifrt_profiling.analysis.changes import mix, noise
 from ifrt_profiling.analysis.changes.finding import Finding, Pair, commonest
 from ifrt_profiling.analysis.changes.period import SCOPES, Rows
 from ifrt_profiling.analysis.changes.same_work import Excess, excess, with_expected
+from ifrt_profiling.analysis.wording import shortened
 from ifrt_profiling.store.columns import Column
 from ifrt_profiling.text import counted, duration_text
 
@@ -15,10 +17,12 @@ IDLE = "idle"
 
 _ALIKE = (("executable",), ("executable", "route"), ("executable", "route", "tenant"))
 _FLOOR_SHARE = 0.1
+_CONTENDED = ("waiting for a core", "waiting for the GIL")
 _WORDS = {
     "host": "on the host",
     "compile": "on compiling and loading",
     "nested": "in other requests that it made",
+    "wire": "on the way to its server and back",
     "unrecorded": "on the host, or in executions whose records are not here",
     "waiting": "waiting for the device behind other work",
     IDLE: "waiting while the device was idle, as for a batch to fill or for inputs",
@@ -40,6 +44,7 @@ class Parts:
         self.usual = [np.zeros(len(side)) for side in sides]
         own_ns = float(np.median(sides[0]["own"]))
         for (part, earlier), (_, later) in zip(*map(times_by_part, sides), strict=True):
+            earlier, later = noise.without_stalls(earlier), noise.without_stalls(later)
             if not (earlier.any() or later.any()):
                 continue
             before, after = (
@@ -50,7 +55,7 @@ class Parts:
             levels = () if part == "waiting" else _ALIKE
             mean = np.full(len(before) + len(after), earlier.mean())
             before, after = with_expected(before, after, "ns", levels, mean)
-            floor = own_ns if part == "waiting" else _FLOOR_SHARE * own_ns
+            floor = max(own_ns * (1 if part == "waiting" else _FLOOR_SHARE), noise.HOST_JITTER_NS)
             self.findings.append(
                 self._finding(part, excess(before, after, SCOPES, pair.ratio, floor))
             )
@@ -70,9 +75,15 @@ class Parts:
         who = "a request" + f" ({pair.words(found.scope)})" * bool(found.scope)
         doing = _WORDS.get(part, f"in the part {part}")
         text = f"{opening} {who} spent {duration_text(took)} {doing}, not {duration_text(usual)}."
-        name, detail = "", ""
+        name, detail, is_contention = "", "", part == "waiting"
         if part == "host":
-            name, detail = self._line(took - usual)
+            name, cause = self._line(took - usual)
+            if cause:
+                where = f" at {shortened(name)}" * bool(name)
+                verb = "is" if is_slower else "was"
+                detail = f"In the late ones, the main cause {verb} {cause}{where}."
+            has_followed = mix.traffic_shift(pair).direction(pair.ratio) * found.total_ns > 0
+            is_contention = cause in _CONTENDED and has_followed
         elif part == "compile":
             name, detail = self._compiled(is_slower)
         elif part == "waiting":
@@ -91,11 +102,11 @@ class Parts:
             scope=pair.scope(found.scope),
             is_incident=found.shift.is_incident,
             load=ns / pair.running_ns if part == "compile" else 0,  # a queue stands still for one
-            is_contention=part == "waiting",
+            is_contention=is_contention,
         )
 
     def _line(self, added_ns: float) -> tuple[str, str]:
-        """The line that the watcher saw most on the slower side, and less on the other.
+        """The line, with its cause, that the watcher saw most on the slower side alone.
 
         It looks only at late requests, so what it saw cannot be scaled up to all of them.
         """
@@ -112,11 +123,8 @@ class Parts:
         if added[location] < abs(added_ns) / 4:
             return "", ""
         there = slower.where(slower["location"] == location)
-        cause = self._pair.name(commonest(there["cause"], 1, there["ns"])[0])
-        line = self._pair.after.names[location]
-        where = f" at {self._pair.name(location)}" * bool(line)
-        verb = "is" if added_ns > 0 else "had been"
-        return line, f"In the late ones, the main cause {verb} {cause}{where}."
+        names = self._pair.after.names
+        return names[location], names[commonest(there["cause"], 1, there["ns"])[0]]
 
     def _compiled(self, is_slower: bool) -> tuple[str, str]:
         pair = self._pair

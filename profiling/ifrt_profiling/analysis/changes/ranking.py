@@ -115,7 +115,7 @@ def _cause(found: Finding) -> Cause:
     text = f"{found.text} That {effect} the mean latency"
     if waiting_ns >= ns / 20:
         text += ", all" if not found.ns else f", {duration_text(waiting_ns)} of it"
-        text += " as waiting for the device"
+        text += " as waiting"
     return Cause(
         found.kind, found.name, round(found.total_ns), found.is_same_work, found.scope, f"{text}."
     )

@@ -52,6 +52,15 @@ class Running:
     def _examine(self, code: int, before: Rows, after: Rows) -> tuple[Column, Column]:
         if not (before["size"].any() and after["size"].any()):  # old files have no shapes
             before, after = (side.plus(size=0 * side["size"]) for side in (before, after))
+        before, after = (
+            side.plus(
+                **{
+                    name: noise.without_stalls(side[name] / side["count"]) * side["count"]
+                    for name in ("ns", "alone")
+                }
+            )
+            for side in (before, after)
+        )
         by_size = _expected_by_size(before, after, "ns")
         before, after = with_expected(before, after, "ns", _ALIKE, by_size)
         found = excess(before, after, _SCOPES, self._pair.ratio, floor=0)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ifrt_profiling.analysis.changes import diff
+from ifrt_profiling.analysis.changes.comparison import TOLERANCE, Diff, compare
 from ifrt_profiling.analysis.changes.finding import commonest
+from ifrt_profiling.analysis.changes.noise import without_stalls
 from ifrt_profiling.analysis.changes.parts import times_by_part
 from ifrt_profiling.analysis.changes.period import SCOPES, Period
 from ifrt_profiling.analysis.changes.series import SHORTEST, Cut, Series
@@ -28,7 +29,7 @@ class Step(NamedTuple):
     """`change` compares the requests since the step before with those up to the next."""
 
     at_ns: int
-    change: diff.Diff
+    change: Diff
 
     def text(self) -> str:
         change, sentences = self.change, self.change.sentences()
@@ -48,15 +49,15 @@ class Steps(NamedTuple):
         return [step.text() for step in self.found] + [more] * self.has_more
 
 
-def steps(period: Period, tolerance: float = diff.TOLERANCE) -> Steps:
+def steps(period: Period, tolerance: float = TOLERANCE) -> Steps:
     if len(period.requests) < 2 * SHORTEST:
         return Steps([], False)
     cuts, has_more = _cuts(period)
 
     @functools.cache
-    def change(since_ns: int, at_ns: int, until_ns: int) -> diff.Diff:
+    def change(since_ns: int, at_ns: int, until_ns: int) -> Diff:
         sides = period.between(since_ns, at_ns), period.between(at_ns, until_ns)
-        return diff.compare(*sides, tolerance)
+        return compare(*sides, tolerance)
 
     while True:
         edges = [0, *(cut.at_ns for cut in cuts), 2**63 - 1]
@@ -67,7 +68,7 @@ def steps(period: Period, tolerance: float = diff.TOLERANCE) -> Steps:
         cuts.remove(min(idle))
 
 
-def _is_step(changes: Sequence[diff.Diff], index: int) -> bool:
+def _is_step(changes: Sequence[Diff], index: int) -> bool:
     """Waiting with no other cause must be large, and not the backlog of the step before."""
     own = changes[index]
     if own.verdict not in ("worse", "better"):
@@ -106,7 +107,7 @@ def _cuts(period: Period) -> tuple[list[Cut], bool]:
 
 def _causes(period: Period) -> Iterator[Series]:
     requests, examined, runs = period.requests, period.examined, period.runs
-    if (gaps := _clipped(requests["gap"])).any():
+    if (gaps := without_stalls(requests["gap"])).any():
         yield Series(requests["start"], gaps / gaps.mean(), "gaps")
     yield Series(requests["start"], requests["failure"] != NONE, "events")
     if not len(examined):
@@ -116,18 +117,18 @@ def _causes(period: Period) -> Iterator[Series]:
     for ns in parts.values():
         yield Series(start, ns > floor, "events")
         if (ns > floor).mean() > 0.25:
-            yield Series(start, _clipped(np.log(ns + floor)))
+            yield Series(start, without_stalls(np.log(ns + floor)))
     times = runs["ns"] / runs["count"] + 1
     usual = _means(np.log(times), runs["executable"].astype(np.int64) << 32 | runs["size"])
     for code in commonest(runs["executable"], _EXECUTABLES, runs["ns"]):
         own = runs["executable"] == code
         yield Series(runs["start"][own], usual[own])
-        yield Series(runs["start"][own], _clipped(np.log(times[own]) - usual[own]))
+        yield Series(runs["start"][own], without_stalls(np.log(times[own]) - usual[own]))
     # Of each request: what work like its own takes, and by how much it took longer than that.
     position = np.searchsorted(examined["number"], runs["number"])
     work = np.bincount(position, np.exp(usual) * runs["count"], len(examined))
     work = np.log(work + sum(np.median(ns) for ns in parts.values()) + 1)
-    excess = _clipped(np.log(examined["own"] + 1.0) - work)
+    excess = without_stalls(np.log(examined["own"] + 1.0) - work)
     yield from (Series(start, work), Series(start, excess))
     for name in SCOPES:
         for code in commonest(examined[name], _VALUES):
@@ -139,12 +140,6 @@ def _effects(period: Period) -> Iterator[Series]:
     """Any queue has bursts of waiting, so only a clear and lasting one is a step."""
     latency = np.log(period.examined["latency"] + 1.0)
     yield Series(period.examined["start"], latency, least_share=0.1, least_score=10)
-
-
-def _clipped(values: Column) -> Column:
-    """A few stalls must not pass for a step."""
-    clipped: Column = np.clip(values, *np.quantile(values, [0.005, 0.995]))
-    return clipped
 
 
 def _means(values: Column, keys: Column) -> Column:
