@@ -11,12 +11,13 @@ from ifrt_profiling.analysis.view import View
 from ifrt_profiling.report.figures import steps_of
 
 TRIALS = 200
+FIRST_SEED = 5000  # no threshold was chosen with these seeds
 
 
-def rows(first_seed: int = 0) -> Iterator[Row]:
+def rows() -> Iterator[Row]:
     unnamed, misplaced = collections.Counter[str](), collections.Counter[str]()
     alarms = false_steps = 0
-    for seed in range(first_seed, first_seed + TRIALS):
+    for seed in range(FIRST_SEED, FIRST_SEED + TRIALS):
         chance = random.Random(seed)
         regression = Regression.drawn(KINDS[seed % len(KINDS)], chance)
         # More traffic slows nothing on a device that is mostly idle.

@@ -124,6 +124,36 @@ def test_a_slowdown_at_the_end_of_a_side_is_not_lost_in_its_figures():
     assert "a step at 2027-01-15 08:00:09.500 UTC" in found.notes[0]
 
 
+def test_no_change_among_few_requests_comes_with_a_warning():
+    found = ifrt_profiling.diff(trace_of(calls(12)), trace_of(calls(12, seed=1)))
+    assert found.verdict == "no change" and "only a large change would show" in str(found)
+
+
+def test_more_clients_are_blamed_for_the_larger_batches_that_they_make():
+    def day(size):
+        for n in range(400):
+            record = call(n + 1, n, 10 * (n // size), 0, (1 + size) / size)
+            record.execution_id, record.batch_size = n // size + 1, size
+            record.shared_ns, record.input_shapes = (1 + size) * MS - record.run_ns, ((size, 16),)
+            yield record
+
+    found = ifrt_profiling.diff(trace_of(day(1)), trace_of(day(8)))
+    assert (found.moves["latency"], found.moves["cost"]) == ("rose", "fell")
+    assert [cause.kind for cause in found.causes] == ["traffic"]
+
+
+def test_longer_outputs_change_the_mix_though_the_host_works_for_each_token():
+    def day(tokens):
+        for n in range(1, 60):
+            record = call(n, n, 1000 * n, 0, tokens, "step", request=n)
+            record.counters = {"engine.steps": tokens, "engine.tokens": tokens}
+            yield from (record, block(n, n, 1000 * n, 3 * tokens))
+
+    (cause,) = ifrt_profiling.diff(trace_of(day(10)), trace_of(day(60))).causes
+    assert (cause.kind, cause.ns) == ("mix", pytest.approx(150 * MS, rel=0.03))
+    assert "It has 60.00 runs or tokens of step, not 10.00." in cause.text
+
+
 def test_one_slow_host_among_several_is_named():
     def day(slowness):
         yield from (schema.Writer(n, f"node-{n}", 1) for n in (1, 2, 3))

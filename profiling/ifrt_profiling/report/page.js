@@ -148,12 +148,14 @@ function showSteps() {
 
 function showSearchNote() {
   const isUnlisted = view.size > 0 && !view.rows.length;
-  const explain = command("explain", view.isKey || view.isNothing ? ["--key", state.q.trim()] : viewArguments());
+  const typed = state.q.trim();
+  const asTyped = typed.match(TERMS)?.length === 1 && view.isNothing && [NAMED.test(typed) ? "--where" : "--key", typed];
+  const words = view.where ? viewArguments() : asTyped;
   $("search-note").replaceChildren(...[
     view.isInexact && "Nothing is exactly that, so these are the requests that contain it. ",
     view.isPartial && `The page has keys and rare values only for the ${count(everyone.length)} requests that it lists, so it may miss some. `,
     isUnlisted && "None of these is among the requests that the page lists. ",
-    ...(isUnlisted || (view.isPartial && view.isNothing) ? ["Run: ", explain, " "] : []),
+    ...(words && (isUnlisted || (view.isPartial && view.isNothing)) ? ["Run: ", command("explain", words), " "] : []),
     view.more && action(`Show ${count(view.more)} ${view.size ? "more " : ""}that contain it`, () => {
       filter({ partly: 1 });
       $("search").focus();
@@ -218,7 +220,7 @@ function show() {
   if (![...$("outcome").options].some(({ value }) => value === state.outcome)) state.outcome = "";
   view = viewOf(state);
   const focused = document.activeElement;
-  const section = focused.closest("[tabindex]");
+  const section = focused.closest("section, dl");
   if ($("search").value !== state.q) $("search").value = state.q;
   for (const id of ["outcome", "since", "until"]) Object.assign($(id), { value: state[id], ariaInvalid: false });
   Object.assign($("compare"), { checked: view.isCompared, disabled: !view.hasPeriod });

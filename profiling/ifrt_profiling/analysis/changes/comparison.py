@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from ifrt_profiling.analysis.changes import failures, mix, noise, ranking
-from ifrt_profiling.analysis.changes.finding import Cause, Pair
+from ifrt_profiling.analysis.changes.finding import Cause, Finding, Pair
 from ifrt_profiling.analysis.changes.period import Period
 from ifrt_profiling.analysis.summary import percentiles
 from ifrt_profiling.store.columns import NONE
@@ -21,7 +21,7 @@ MAX_LISTED = 5
 
 _TAIL_REQUESTS = 50  # for an incident to be told from one slow request
 _RECURRING = 4  # blocks with a request that is slower than all of the other side
-_STALL_RATIO = 3
+_STALL_RATIO, _FEW = 3, 100
 _MOVES = {1: "rose", 0: "held", -1: "fell"}
 
 
@@ -142,13 +142,14 @@ def compare(before: Period, after: Period, tolerance: float = TOLERANCE) -> Diff
     costs = [noise.without_stalls(side["device"]) for side in sides]
     cost = noise.of_means(costs[0], costs[1]).direction(pair.ratio)
     traffic = mix.traffic_shift(pair).direction(pair.ratio)
+    found = ranking.findings(pair)
     directions = {
-        "latency": _latency_direction(pair, {cost, traffic}),
+        "latency": _latency_direction(pair, {cost, traffic}, found),
         "failures": failures.failure_shift(pair).direction(pair.ratio),
         "cost": cost,
         "traffic": traffic,
     }
-    causes = ranking.latency_causes(pair, directions["latency"] or directions["cost"])
+    causes = ranking.latency_causes(pair, found, directions["latency"] or directions["cost"])
     signs = [directions["latency"], directions["failures"], directions["cost"]]
     signs += [cause.ns for cause in causes]
     if directions["failures"]:
@@ -172,7 +173,7 @@ def _verdict(signs: Sequence[int]) -> Literal["worse", "better", "no change"]:
     return "worse" if max(signs) > 0 else "better" if min(signs) < 0 else "no change"
 
 
-def _latency_direction(pair: Pair, loads: set[int]) -> int:
+def _latency_direction(pair: Pair, loads: set[int], findings: Sequence[Finding]) -> int:
     """A rise in the typical, the mean or the slowest requests is a rise, whatever else fell.
 
     It takes less evidence to move in a direction in which the device's load has moved.
@@ -185,7 +186,15 @@ def _latency_direction(pair: Pair, loads: set[int]) -> int:
     if tail.is_incident and len(faster) >= _TAIL_REQUESTS:
         beyond = np.flatnonzero(slower > ratio * faster.max())
         times = len(np.unique(beyond * noise.BLOCKS // len(slower)))
-        if len(beyond) >= noise.FEWEST or times >= _RECURRING:
+        # One long run makes many wait, and any service has one now and then.
+        has_cause = any(
+            each.is_incident
+            and not each.is_contention
+            and each.load * tail.log_ratio >= 0
+            and each.ns * tail.log_ratio >= 0
+            for each in findings
+        )
+        if (len(beyond) >= noise.FEWEST and has_cause) or times >= _RECURRING:
             tail = tail._replace(score=1)
     found = [
         shift.direction(least, noise.LIKELY if np.sign(shift.log_ratio) in loads else 1)
@@ -201,6 +210,11 @@ def _latency_direction(pair: Pair, loads: set[int]) -> int:
 def _notes(pair: Pair, causes: Sequence[Cause]) -> Iterator[str]:
     if not any(cause.kind in ("another version", "another host") for cause in causes):
         yield from (f"After ran {words}." for _, _, words in ranking.setting_changes(pair))
+    if (
+        not causes
+        and noise.FEWEST <= min(len(pair.before.requests), len(pair.after.requests)) < _FEW
+    ):
+        yield "With so few requests, only a large change would show."
     latencies = pair.after.requests["latency"]
     stalls = latencies[latencies > _STALL_RATIO * pair.before.requests["latency"].max()]
     if len(stalls) and not causes:

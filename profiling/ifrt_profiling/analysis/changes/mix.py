@@ -21,8 +21,9 @@ def mix(pair: Pair, running: Sequence[Column], other: Sequence[Column]) -> Findi
     )
     shift = noise.of_means(before["usual"], after["usual"])
     scope, said = moved_shares(pair, before, after, "usual", _SCOPES)
+    added_running = float(running[1].mean() - running[0].mean())
     if not scope:
-        scope, said = _runs_for_each_request(pair, shift.after - shift.before)
+        scope, said = _runs_for_each_request(pair, added_running)
     times = f"{duration_text(shift.after)}, not {duration_text(shift.before)}"
     named = pair.scope(scope)
     return Finding(
@@ -33,7 +34,7 @@ def mix(pair: Pair, running: Sequence[Column], other: Sequence[Column]) -> Findi
         is_same_work=False,
         scope=named,
         is_incident=shift.is_incident,
-        load=float(running[1].mean() - running[0].mean()) / pair.running_ns,
+        load=added_running / pair.running_ns,
     )
 
 

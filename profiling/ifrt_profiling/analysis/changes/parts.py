@@ -7,8 +7,13 @@ import numpy as np
 from ifrt_profiling.analysis.causes import CAUSES
 from ifrt_profiling.analysis.changes import mix, noise
 from ifrt_profiling.analysis.changes.finding import Finding, Pair, commonest
-from ifrt_profiling.analysis.changes.period import SCOPES, Rows
-from ifrt_profiling.analysis.changes.same_work import Excess, excess, with_expected
+from ifrt_profiling.analysis.changes.period import SCOPES, SIZE_CLASSES, Period, Rows
+from ifrt_profiling.analysis.changes.same_work import (
+    Excess,
+    excess,
+    expected_by_size,
+    with_expected,
+)
 from ifrt_profiling.analysis.wording import shortened
 from ifrt_profiling.store.columns import Column
 from ifrt_profiling.text import counted, duration_text
@@ -39,7 +44,7 @@ class Parts:
 
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
-        sides = pair.before.examined, pair.after.examined
+        sides = _with_size(pair.before), _with_size(pair.after)
         self.findings: list[Finding] = []
         self.usual = [np.zeros(len(side)) for side in sides]
         own_ns = float(np.median(sides[0]["own"]))
@@ -48,13 +53,14 @@ class Parts:
             if not (earlier.any() or later.any()):
                 continue
             before, after = (
-                side.plus(ns=times, count=np.ones(len(side)))
-                for side, times in zip(sides, (earlier, later), strict=True)
+                side.plus(ns=times) for side, times in zip(sides, (earlier, later), strict=True)
             )
-            # How long a request waits depends on the others, and not on what it is itself.
-            levels = () if part == "waiting" else _ALIKE
-            mean = np.full(len(before) + len(after), earlier.mean())
-            before, after = with_expected(before, after, "ns", levels, mean)
+            if part == "waiting":  # that depends on the other requests, and not on its own kind
+                mean = np.full(len(before) + len(after), earlier.mean())
+                before, after = with_expected(before, after, (), mean)
+            else:
+                by_size = expected_by_size(before, after, "ns", power=1)
+                before, after = with_expected(before, after, _ALIKE, by_size)
             floor = max(own_ns * (1 if part == "waiting" else _FLOOR_SHARE), noise.HOST_JITTER_NS)
             self.findings.append(
                 self._finding(part, excess(before, after, SCOPES, pair.ratio, floor))
@@ -141,6 +147,14 @@ class Parts:
         return pair.after.names[costliest[0]], text + (
             f", as when {causes[0][:200]}." if causes else "."
         )
+
+
+def _with_size(period: Period) -> Rows:
+    """The host works for each execution and each token, so their number is a request's size."""
+    steps = np.maximum(period.for_each_request(period.runs["count"]), 1)
+    return period.examined.plus(
+        size=np.round(SIZE_CLASSES * np.log2(steps)), count=np.ones(len(steps))
+    )
 
 
 def times_by_part(examined: Rows) -> Iterator[tuple[str, Column]]:

@@ -90,9 +90,17 @@ class Period:
     def outside(self, since_ns: int, until_ns: int) -> "Period":
         return self._where(lambda start: (start < since_ns) | (start >= until_ns))
 
-    def described_writers(self) -> list[Writer]:
-        numbers = np.unique(self.requests["writer"]).tolist() if self.writers else []
-        return [self.writers[number] for number in numbers if number in self.writers]
+    def for_each_request(self, amounts: Column) -> Column:
+        """The sums of a column of `runs`, beside the rows of `examined`."""
+        owners = np.searchsorted(self.examined["number"], self.runs["number"])
+        return np.bincount(owners, amounts, len(self.examined))
+
+    def main_writers(self) -> list[Writer]:
+        """Those that have nearly all requests. The last few of an old process are left out."""
+        numbers, counts = np.unique(self.requests["writer"], return_counts=True)
+        order = np.argsort(counts)
+        main = numbers[order[np.cumsum(counts[order]) > 0.05 * counts.sum()]].tolist()
+        return [self.writers[number] for number in main if number in self.writers]
 
     def _where(self, is_kept: Callable[[Column], Column | slice]) -> "Period":
         fields = attrs.asdict(self, recurse=False).items()

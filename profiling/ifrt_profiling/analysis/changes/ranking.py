@@ -18,20 +18,26 @@ _LEAST_SHARE = 0.15  # of the largest cause, for one that is only likely
 _MOST_WORK = 0.75  # of all running, that must have slowed for a version or a host to be blamed
 
 
-def latency_causes(pair: Pair, direction: int) -> list[Cause]:
-    """`direction` says how the overall figures moved. If they did not, only clear causes count."""
+def findings(pair: Pair) -> list[Finding]:
+    """Every difference that was examined, however small."""
     if min(len(pair.before.examined), len(pair.after.examined)) < noise.FEWEST:
         return []
     running, parts = Running(pair), Parts(pair)
     found = [*running.findings, *parts.findings, mix.traffic(pair)]
-    found.append(mix.mix(pair, running.usual, parts.usual))
+    return [*found, mix.mix(pair, running.usual, parts.usual)]
+
+
+def latency_causes(pair: Pair, found: list[Finding], direction: int) -> list[Cause]:
+    """`direction` says how the overall figures moved. If they did not, only clear causes count."""
     found = _blame_the_load(pair, found)
     clear = [each for each in found if each.is_clear]
-    if not (direction or clear):
+    if not (found and (direction or clear)):
         return []
     sign = direction or (1 if any(each.total_ns > 0 for each in clear) else -1)
     found.sort(key=lambda each: -sign * each.total_ns)
     likely = [each for each in found if each.is_likely and sign * each.total_ns > 0]
+    if any(sign * each.total_ns > 0 for each in clear):  # a chance backlog must not outrank that
+        likely = [f for f in likely if f.is_clear or (direction and not f.is_contention)]
     if not likely and sign * found[0].total_ns > 0:
         likely = [found[0]]
         found[0].text += " That is the largest difference, but noise could account for it."
@@ -45,7 +51,7 @@ def latency_causes(pair: Pair, direction: int) -> list[Cause]:
 
 def setting_changes(pair: Pair) -> list[tuple[str, str, str]]:
     """The kind, the name and the words of each difference in where and with what the two ran."""
-    before, after = pair.before.described_writers(), pair.after.described_writers()
+    before, after = pair.before.main_writers(), pair.after.main_writers()
     found = []
     libraries = dict.fromkeys(name for writer in after for name in writer.versions)
     versions = {name: (_versions(before, name), _versions(after, name)) for name in libraries}

@@ -7,8 +7,13 @@ import numpy as np
 from ifrt_profiling.analysis.changes import noise
 from ifrt_profiling.analysis.changes.finding import Finding, Pair, commonest
 from ifrt_profiling.analysis.changes.mix import moved_shares
-from ifrt_profiling.analysis.changes.period import SIZE_CLASSES, Rows
-from ifrt_profiling.analysis.changes.same_work import Excess, excess, with_expected
+from ifrt_profiling.analysis.changes.period import Period, Rows
+from ifrt_profiling.analysis.changes.same_work import (
+    Excess,
+    excess,
+    expected_by_size,
+    with_expected,
+)
 from ifrt_profiling.analysis.wording import shortened
 from ifrt_profiling.store.columns import Column, grouped
 from ifrt_profiling.text import duration_text, percent_text
@@ -16,8 +21,7 @@ from ifrt_profiling.text import duration_text, percent_text
 MAX_EXECUTABLES = 64
 
 _SCOPES = ("route", "tenant", "host")
-_ALIKE = (("size", "route"), ("size", "route", "tenant"))
-_KNOWN_SIZE = 3  # runs
+_ALIKE = (("route",), ("tenant",), ("route", "tenant"), ("route", "tenant", "size"))
 _SHARING_RATIO, _STANDS_OUT = 1.1, 3
 
 
@@ -40,14 +44,7 @@ class Running:
             if min(map(len, places)) >= noise.FEWEST:
                 own = pair.before.runs.where(places[0]), runs.where(places[1])
                 usual[0][places[0]], usual[1][places[1]] = self._examine(code, *own)
-        self.usual = [
-            np.bincount(
-                np.searchsorted(side.examined["number"], side.runs["number"]),
-                times,
-                len(side.examined),
-            )
-            for side, times in zip(sides, usual, strict=True)
-        ]
+        self.usual = list(map(Period.for_each_request, sides, usual))
 
     def _examine(self, code: int, before: Rows, after: Rows) -> tuple[Column, Column]:
         if not (before["size"].any() and after["size"].any()):  # old files have no shapes
@@ -61,8 +58,8 @@ class Running:
             )
             for side in (before, after)
         )
-        by_size = _expected_by_size(before, after, "ns")
-        before, after = with_expected(before, after, "ns", _ALIKE, by_size)
+        by_size = expected_by_size(before, after, "ns")
+        before, after = with_expected(before, after, _ALIKE, by_size)
         found = excess(before, after, _SCOPES, self._pair.ratio, floor=0)
         self.findings.append(self._speed(code, found))
         before, after = (
@@ -89,7 +86,8 @@ class Running:
             opening = f"The mix changed: {pair.words(found.scope)} is new, and"
         text = f"{opening} {pair.name(code)}{where} took {times}."
         kind, name = "mix" if is_mix else "executable", pair.after.names[code]
-        if not is_mix and (op := self._op(code, took - usual)):
+        is_large = abs(found.shift.log_ratio) >= math.log(pair.ratio)  # samples are few and noisy
+        if is_large and not is_mix and (op := self._op(code, took - usual)):
             kind, name, text = "op", op[0], f"{text} {op[1]}"
         alone = _alone_log_ratio(found) * (1 if is_slower else -1)
         overlaps = [
@@ -187,38 +185,10 @@ class Running:
         return ""
 
 
-def _expected_by_size(before: Rows, after: Rows, value: str) -> Column:
-    """For the runs before and after, the mean of those before that had inputs of their size.
-
-    A size that is new may take anything between the times of its known neighbours. Beyond those,
-    the time may grow with up to the square of the size, as attention's does.
-    """
-    classes, inverse = np.unique(np.append(before["size"], after["size"]), return_inverse=True)
-    counts = np.append(before["count"], after["count"])
-    times, earlier = np.append(before[value], after[value]), inverse[: len(before)]
-    means = np.bincount(inverse, times) / np.bincount(inverse, counts)
-    runs = np.bincount(earlier, minlength=len(classes))
-    known = np.flatnonzero(runs >= min(_KNOWN_SIZE, runs.max()))
-    usual = (
-        np.bincount(earlier, before[value])[known] / np.bincount(earlier, before["count"])[known]
-    )
-    bounds, known_classes = [], classes[known]
-    for place in (
-        known_classes.searchsorted(classes, "right") - 1,
-        known_classes.searchsorted(classes),
-    ):
-        nearest = np.clip(place, 0, len(known) - 1)
-        doublings = (classes - known_classes[nearest]) * (place != nearest) / SIZE_CLASSES
-        bounds.append(usual[nearest] * 4.0 ** np.clip(doublings, -20, 20))
-    expected = np.clip(means, np.minimum(*bounds), np.maximum(*bounds))
-    found: Column = np.maximum(expected, 1)[inverse] * counts
-    return found
-
-
 def _alone_log_ratio(found: Excess) -> float:
     """How the runs' times would have changed if each had had the device to itself."""
     before, after = found.before, found.after
-    earlier, later = np.split(_expected_by_size(before, after, "alone"), [len(before)])
+    earlier, later = np.split(expected_by_size(before, after, "alone"), [len(before)])
     return noise.of_means(before["alone"], after["alone"], (earlier, later)).log_ratio
 
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from ifrt_profiling.analysis.changes import noise
 from ifrt_profiling.analysis.changes.finding import commonest
-from ifrt_profiling.analysis.changes.period import Rows
+from ifrt_profiling.analysis.changes.period import SIZE_CLASSES, Rows
 from ifrt_profiling.store.columns import Column
 
 _COMMON_VALUES, _SUSPECT_VALUES = 8, 3  # of each scope, that are tested
+_KNOWN_SIZE = 3  # rows
 _MOST_SHARE = 0.9
 _SCOPE_SCORE = 1.25  # above 1, as many scopes are tried
 _LEAST_SHARE = 0.1  # of the own time of the requests that it concerns
@@ -41,31 +42,55 @@ class Excess(NamedTuple):
         return bool(self.shift.direction(ratio)) and abs(self.total_ns) >= _LEAST_SHARE * own_ns
 
 
-def with_expected(
-    before: Rows, after: Rows, value: str, levels: Sequence[Sequence[str]], otherwise: Column
-) -> tuple[Rows, Rows]:
-    """Adds the columns `value` and `expected`, which is the mean of alike rows before.
+def expected_by_size(before: Rows, after: Rows, value: str, power: int = 2) -> Column:
+    """For the rows before and after, the mean of those before that had their `size`.
 
-    Each of `levels` names the columns in which alike rows agree, and the last one that has enough
-    rows counts. `otherwise` is for the rows, before and after, for which none has.
+    A size that is new may take anything between the times of its known neighbours. Beyond those,
+    the time may grow with up to that `power` of the size. Attention's grows with the square.
     """
-    size, expected = len(before), otherwise
+    classes, inverse = np.unique(np.append(before["size"], after["size"]), return_inverse=True)
     counts = np.append(before["count"], after["count"])
+    times, earlier = np.append(before[value], after[value]), inverse[: len(before)]
+    means = np.bincount(inverse, times) / np.bincount(inverse, counts)
+    runs = np.bincount(earlier, minlength=len(classes))
+    known = np.flatnonzero(runs >= min(_KNOWN_SIZE, runs.max()))
+    usual = (
+        np.bincount(earlier, before[value])[known] / np.bincount(earlier, before["count"])[known]
+    )
+    bounds, known_classes = [], classes[known]
+    for place in (
+        known_classes.searchsorted(classes, "right") - 1,
+        known_classes.searchsorted(classes),
+    ):
+        nearest = np.clip(place, 0, len(known) - 1)
+        doublings = (classes - known_classes[nearest]) * (place != nearest) / SIZE_CLASSES
+        bounds.append(usual[nearest] * 2.0 ** (power * np.clip(doublings, -20, 20)))
+    expected = np.clip(means, np.minimum(*bounds), np.maximum(*bounds))
+    found: Column = np.maximum(expected, 1)[inverse] * counts
+    return found
+
+
+def with_expected(
+    before: Rows, after: Rows, levels: Sequence[Sequence[str]], base: Column
+) -> tuple[Rows, Rows]:
+    """Adds the column `expected`: the `ns` that alike rows took before.
+
+    `base` is a first guess for the rows before and after. Each of `levels` names the columns in
+    which alike rows agree, and the last one that has enough rows corrects that guess.
+    """
+    size, expected = len(before), base
     for names in levels:
-        keys = np.zeros(len(counts), np.int64)
+        keys = np.zeros(len(base), np.int64)
         for name in names:
             keys = keys * 1_000_003 + np.append(before[name], after[name])
         distinct, cells = np.unique(keys, return_inverse=True)
-        rows, sums, weights = (
+        rows, actual, guessed = (
             np.bincount(cells[:size], each, len(distinct))
-            for each in (None, before[value], before["count"])
+            for each in (None, before["ns"], base[:size])
         )
-        means = (sums / np.maximum(weights, 1))[cells] * counts
-        expected = np.where(rows[cells] >= noise.FEWEST, means, expected)
-    return (
-        before.plus(value=before[value], expected=expected[:size]),
-        after.plus(value=after[value], expected=expected[size:]),
-    )
+        corrected = base * (actual / np.maximum(guessed, 1e-9))[cells]
+        expected = np.where(rows[cells] >= noise.FEWEST, corrected, expected)
+    return before.plus(expected=expected[:size]), after.plus(expected=expected[size:])
 
 
 def excess(before: Rows, after: Rows, scopes: Sequence[str], ratio: float, floor: float) -> Excess:
@@ -73,7 +98,7 @@ def excess(before: Rows, after: Rows, scopes: Sequence[str], ratio: float, floor
 
     def shift(earlier: Column, later: Column) -> noise.Shift:
         expected = before["expected"][earlier], after["expected"][later]
-        return noise.of_means(before["value"][earlier], after["value"][later], expected, floor)
+        return noise.of_means(before["ns"][earlier], after["ns"][later], expected, floor)
 
     all_before, all_after = np.ones(len(before), bool), np.ones(len(after), bool)
     best = shift(all_before, all_after), dict[str, int](), False, all_before, all_after
@@ -92,11 +117,11 @@ def excess(before: Rows, after: Rows, scopes: Sequence[str], ratio: float, floor
     found, scope, is_new, earlier, later = best
     before, after = before.where(earlier), after.where(later)
     usual = (found.before or 1) * (after["expected"] + floor).sum() - floor * len(after)
-    return Excess(found, scope, is_new, before, after, float(after["value"].sum() - usual))
+    return Excess(found, scope, is_new, before, after, float(after["ns"].sum() - usual))
 
 
 def _candidates(rows: Rows, scopes: Sequence[str]) -> Iterator[tuple[str, int]]:
     for name in scopes:
-        suspects = commonest(rows[name], _SUSPECT_VALUES, rows["value"] - rows["expected"])
+        suspects = commonest(rows[name], _SUSPECT_VALUES, rows["ns"] - rows["expected"])
         for code in dict.fromkeys(commonest(rows[name], _COMMON_VALUES) + suspects):
             yield name, code

@@ -11,7 +11,7 @@ SHORTEST = 16
 """The fewest values on each side of a step."""
 
 _BINS, _NOISE_BLOCKS = 128, 24
-_LEAST_LOG_RATIO = 0.15
+_LEAST_LOG_RATIO = math.log(1.3)  # somewhere in a long period, any machine drifts by less
 
 
 class Cut(NamedTuple):

@@ -5,6 +5,7 @@ the requests on its two sides finds a change.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ifrt_profiling.analysis.changes.comparison import TOLERANCE, Diff, compare
 from ifrt_profiling.analysis.changes.finding import commonest
 from ifrt_profiling.analysis.changes.noise import without_stalls
 from ifrt_profiling.analysis.changes.parts import times_by_part
-from ifrt_profiling.analysis.changes.period import SCOPES, Period
+from ifrt_profiling.analysis.changes.period import SCOPES, SIZE_CLASSES, Period
 from ifrt_profiling.analysis.changes.series import SHORTEST, Cut, Series
 from ifrt_profiling.store.columns import NONE, Column
 from ifrt_profiling.text import clock_text
@@ -124,9 +125,10 @@ def _causes(period: Period) -> Iterator[Series]:
         own = runs["executable"] == code
         yield Series(runs["start"][own], usual[own])
         yield Series(runs["start"][own], without_stalls(np.log(times[own]) - usual[own]))
+    sizes = runs["size"] * (math.log(2) / SIZE_CLASSES)
+    yield Series(runs["start"], sizes - _means(sizes, runs["executable"]))
     # Of each request: what work like its own takes, and by how much it took longer than that.
-    position = np.searchsorted(examined["number"], runs["number"])
-    work = np.bincount(position, np.exp(usual) * runs["count"], len(examined))
+    work = period.for_each_request(np.exp(usual) * runs["count"])
     work = np.log(work + sum(np.median(ns) for ns in parts.values()) + 1)
     excess = without_stalls(np.log(examined["own"] + 1.0) - work)
     yield from (Series(start, work), Series(start, excess))
