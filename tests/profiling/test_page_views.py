@@ -271,6 +271,14 @@ def test_merged_steps_are_drawn_with_no_stall_and_every_real_stall_is_counted(pa
     assert "It had 101 steps, and the longest gap between two tokens was 79.0 ms." in detail
 
 
+def test_time_on_the_wire_is_drawn_where_it_was(page, ledger):
+    remote = block(1, "remote", 0, 100)
+    remote.wire = (50 * MS, 100 * MS)
+    ledger([remote])
+    wire = inked(page, "timeline", "wire", 5, 6)
+    assert not any(wire[: len(wire) // 2 - 2]) and sum(wire) > 0.45 * len(wire)
+
+
 def test_names_of_ops_and_tenants_are_not_cut(page, ledger):
     source, tenant = "encoder/layer_11/attention/output/dense/dot_general", "contoso-europe-prod"
     op = ("dot", source, "cpu:0", EPOCH, MS, MS, "/app/modeling_bert.py:412", "dot")

@@ -140,7 +140,7 @@ function showRemarks() {
 
 function showSteps() {
   $("steps").replaceChildren(...data.stepTexts.map((text, n) => {
-    const changes = n in data.steps && { ...periodOf(data.steps[n], data.steps[n + 1] ?? Infinity), compare: 1, by: "executable" };
+    const changes = n in data.steps && { ...periodOf(data.steps[n], data.steps[n + 1] ?? Infinity), compare: 1, by: data.stepGroupings[n] };
     const isOfAll = state.q || state.outcome ? "Among all requests: " : "";
     return element("p", { className: "notice" }, isOfAll, text, " ", changes ? link("Compare", changes, go) : "");
   }));

@@ -13,7 +13,7 @@ import attrs
 
 from ifrt_profiling.analysis.books import STATES
 from ifrt_profiling.analysis.causes import CAUSES
-from ifrt_profiling.analysis.changes.steps import Steps
+from ifrt_profiling.analysis.changes.steps import Step, Steps
 from ifrt_profiling.analysis.trace import Trace
 from ifrt_profiling.analysis.view import View
 from ifrt_profiling.analysis.wording import IDLE_WAIT
@@ -21,6 +21,7 @@ from ifrt_profiling.report import figures
 from ifrt_profiling.report.all_requests import AllRequests, Lanes
 from ifrt_profiling.report.page_data import PageData
 from ifrt_profiling.store import schema
+from ifrt_profiling.text import ROUTE
 from ifrt_py.extend.helpers import files
 
 MAX_LISTED, MAX_REQUESTS = 50_000, 2_000_000
@@ -123,8 +124,17 @@ def _overview(
         "idleWait": IDLE_WAIT,
         "remarks": [figures.period(view), *figures.remarks(view)] if view.has.any() else [],
         "steps": [step.at_ns - origin_ns for step in steps.found],
+        "stepGroupings": [_grouping(step, by) for step in steps.found],
         "stepTexts": steps.sentences(),
         "sources": shlex.join(sources),
         "bounds": list(bounds),
         "where": [f"{name}={value}" for name, value in view.where],
     }
+
+
+def _grouping(step: Step, by: str) -> str:
+    """What to group the costs by, so that they show the step's cause."""
+    scope = step.change.causes[0].scope if step.change.causes else {}
+    if "host" in scope:
+        return "worker"
+    return by if by in scope else ROUTE if list(scope) == [ROUTE] else "executable"

@@ -83,6 +83,7 @@ class PageData:
             },
             "reasons": {int(place[request]): self._reasons(request) for request in explained},
             "runs": self._runs(wanted, place, count * _RUNS),
+            "wire": self._wire(kept),
             "compiles": self._compiles(place, explained),
             "details": {
                 int(place[request]): self._detail(request) for request in detailed[:samples]
@@ -232,6 +233,14 @@ class PageData:
             "leftOut": len(left_out),
             "incomplete": place[np.unique(books.owner[left_out])].tolist(),
         }
+
+    def _wire(self, kept: Column) -> dict[int, list[list[int]]]:
+        """For a remote request: when it was on its way to the server, or back."""
+        found: dict[int, list[list[int]]] = {}
+        places, starts, ends = self._books.on_wire(kept)
+        for place, *span in np.transpose([places, starts - self._origin, ends - starts]).tolist():
+            found.setdefault(place, []).append(span)
+        return found
 
     def _compiles(self, place: Column, explained: Sequence[int]) -> dict[int, Any]:
         """For the timeline its longest steps, and for its detail what `explain` says of them."""

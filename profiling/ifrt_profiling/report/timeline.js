@@ -79,6 +79,7 @@ function drawRequest(paint, i, lane, faint) {
   show(incomplete.has(i) ? "unrecorded" : "host", first, last);
   if (data.nested[i]) for (const [inner] of chunks(data.nested[i][1], 4)) if (inner >= 0) show("nested", requests.start[inner], endOf(inner));
   for (const run of runsOf[i]) show("waiting", runs.start[run] - runs.queue[run], runs.start[run]);
+  for (const [start, length] of data.wire[i] ?? []) show("wire", start, start + length);
   for (const [start, length] of data.compiles[i]?.spans ?? []) show("compile", start, start + length);
   for (const run of runsOf[i]) show(runs.flags[run] & MERGED ? "merged" : "running", runs.start[run], runs.start[run] + runs.length[run]);
   if (isFailure(i)) paint("failed", lane, last - Math.max(6 / chart.scale, (last - first) / 5), last, faint);
