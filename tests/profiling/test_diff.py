@@ -154,6 +154,18 @@ def test_longer_outputs_change_the_mix_though_the_host_works_for_each_token():
     assert "It has 60.00 runs or tokens of step, not 10.00." in cause.text
 
 
+def test_a_new_host_is_not_blamed_for_what_only_one_tenant_feels():
+    def day(host, slowness):
+        yield schema.Writer(1, host, 1)
+        for n, record in enumerate(calls(300, lambda n: slowness if n % 3 == 0 else 1)):
+            record.writer, record.custom_options["tenant"] = 1, f"t{n % 3}"
+            yield record
+
+    found = ifrt_profiling.diff(trace_of(day("pod-1", 1)), trace_of(day("pod-2", 3)))
+    assert [(cause.kind, cause.scope["tenant"]) for cause in found.causes] == [("executable", "t0")]
+    assert found.notes == ["After ran on another host: pod-2, not pod-1."]
+
+
 def test_one_slow_host_among_several_is_named():
     def day(slowness):
         yield from (schema.Writer(n, f"node-{n}", 1) for n in (1, 2, 3))

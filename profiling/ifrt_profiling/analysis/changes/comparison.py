@@ -22,6 +22,7 @@ MAX_LISTED = 5
 _TAIL_REQUESTS = 50  # for an incident to be told from one slow request
 _RECURRING = 4  # blocks with a request that is slower than all of the other side
 _STALL_RATIO, _FEW = 3, 100
+_SHOWN_BY = {"worse": "rose", "better": "fell"}
 _MOVES = {1: "rose", 0: "held", -1: "fell"}
 
 
@@ -119,7 +120,7 @@ class Diff:
             yield "There is no change in latency, failures or cost, beyond noise."
         elif self.verdict == "too few":
             yield f"There are too few requests to tell; each side needs {noise.FEWEST}."
-        elif all(self.moves[name] == "held" for name in ("latency", "failures", "cost")):
+        elif _SHOWN_BY[self.verdict] not in map(self.moves.get, ("latency", "failures", "cost")):
             yield f"Some of the work got {self.verdict}, though the overall figures hide it."
         yield from self.sentences().values()
         if self.causes:
@@ -210,10 +211,8 @@ def _latency_direction(pair: Pair, loads: set[int], findings: Sequence[Finding])
 def _notes(pair: Pair, causes: Sequence[Cause]) -> Iterator[str]:
     if not any(cause.kind in ("another version", "another host") for cause in causes):
         yield from (f"After ran {words}." for _, _, words in ranking.setting_changes(pair))
-    if (
-        not causes
-        and noise.FEWEST <= min(len(pair.before.requests), len(pair.after.requests)) < _FEW
-    ):
+    fewest = min(len(pair.before.requests), len(pair.after.requests))
+    if not causes and noise.FEWEST <= fewest < _FEW:
         yield "With so few requests, only a large change would show."
     latencies = pair.after.requests["latency"]
     stalls = latencies[latencies > _STALL_RATIO * pair.before.requests["latency"].max()]

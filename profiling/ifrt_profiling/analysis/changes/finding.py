@@ -43,6 +43,7 @@ class Finding:
         load: By what share it raised the device's work, which makes others wait.
         waiting_ns: The waiting that has been put down to it for that reason.
         is_contention: Whether it is only an effect of more load, if anything else raised that.
+        is_confined: Whether the same executable kept its speed for other routes, tenants or hosts.
     """
 
     kind: str
@@ -57,6 +58,7 @@ class Finding:
     load: float = 0
     waiting_ns: float = 0
     is_contention: bool = False
+    is_confined: bool = False
 
     @property
     def total_ns(self) -> float:

@@ -91,7 +91,7 @@ def _can_explain(pair: Pair, load: float) -> bool:
 def _blame_the_setting(pair: Pair, found: list[Finding]) -> list[Finding]:
     """Where nearly all work changed its speed along with a version or a host, that is the cause."""
     speeds = [f for f in found if f.kind in ("executable", "op") and f.ns * found[0].total_ns > 0]
-    speeds = [each for each in speeds if "host" not in each.scope]
+    speeds = [each for each in speeds if not each.is_confined]
     codes = {pair.after.names.find(each.scope["executable"]) for each in speeds}
     runs = pair.before.runs
     covered = sum(runs["ns"][runs["executable"] == code].sum() for code in codes)

@@ -105,6 +105,7 @@ class Running:
             is_incident=found.shift.is_incident,
             load=ns / pair.running_ns,
             is_contention=is_contention,
+            is_confined=bool(found.scope),
         )
 
     def _home(self, runs: Rows) -> dict[str, int]:
