@@ -32,6 +32,7 @@ struct Float32 {
     Copy(from, to, depth);
     for (int64_t i = depth; i < words; ++i) to[i] = 0;
   }
+  static Floats First(const float*) { return Floats{}; }
   static Floats Right(const float* line, int vector, int) { return Load(line + vector * kLanes); }
   static Floats Add(Floats sums, const float* left, Floats right) { return sums + *left * right; }
 };
@@ -90,6 +91,7 @@ struct BothInt8 : Float32 {
   static Floats Right(const float* line, int vector, int step) {
     return __builtin_convertvector(Ints(Load(line + vector * kLanes)) >> 8 * step & 255, Floats);
   }
+  static Floats First(const float* unit) { return Splat(unit[1]); }
   static Floats Total(Floats sums) { return sums; }
 
   // A NaN or an infinity makes the scale NaN, and so all the sums of its row.
@@ -155,7 +157,16 @@ struct Int8Dot : BothInt8 {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(EveryLane(left)));
     return sums;
   }
-  static Floats Total(Floats sums) { return __builtin_convertvector(Ints(sums), Floats); }
+  // With a cast from or to integers in these two, g++ keeps the sums in memory throughout.
+  static Floats First(const float* unit) {
+    Floats sums;
+    asm("vpbroadcastd %1, %0" : "=v"(sums) : "m"(unit[1]));
+    return sums;
+  }
+  static Floats Total(Floats sums) {
+    asm("vcvtdq2ps %0, %0" : "+v"(sums));
+    return sums;
+  }
 };
 #endif
 

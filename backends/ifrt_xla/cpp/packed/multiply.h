@@ -59,8 +59,7 @@ inline void Tile(const Block& block, int64_t row, int64_t panel, Prefetch prefet
     Floats sums[kRows][kVectors];
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kVectors; ++i) {
-      const uint32_t first = F::kIsScaled ? Bits<uint32_t>(unit[i % kRows * left_row + 1]) : 0;
-      sums[i % kRows][i / kRows] = Floats(Words{} + first);
+      sums[i % kRows][i / kRows] = F::First(unit + i % kRows * left_row);
     }
     left += F::kIsScaled ? 2 : 0;
 #pragma GCC unroll 1
@@ -81,16 +80,18 @@ inline void Tile(const Block& block, int64_t row, int64_t panel, Prefetch prefet
       }
       next_line();
     }
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors, v = i % kVectors;
-      float* to = out + r * out_row + v * kLanes;
-      if constexpr (F::kIsScaled) {
-        const Floats scales = Float32::Right(right + v / kPanelVectors * right_panel,
-                                             v % kPanelVectors, 0);
-        Store(to, Load(to) + F::Total(sums[r][v]) * (scales * unit[r * left_row]));
-      } else {
-        Store(to, block.accumulate ? Load(to) + sums[r][v] : sums[r][v]);
+    Floats scales[kVectors];
+#pragma GCC unroll 16
+    for (int v = 0; F::kIsScaled && v < kVectors; ++v)
+      scales[v] = Float32::Right(right + v / kPanelVectors * right_panel, v % kPanelVectors, 0);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      float* to = out + r * out_row;
+      const float own_scale = unit[r * left_row];
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v, to += kLanes) {
+        if constexpr (F::kIsScaled) Store(to, Load(to) + F::Total(sums[r][v]) * (scales[v] * own_scale));
+        else Store(to, block.accumulate ? Load(to) + sums[r][v] : sums[r][v]);
       }
     }
     if constexpr (F::kIsScaled) next_line();
@@ -112,7 +113,9 @@ inline void Multiply(const Block& block) {
   constexpr decltype(&RowOfTiles<F, 1>) kByRows[kTileRows] = {
       RowOfTiles<F, 1>, RowOfTiles<F, 2>, RowOfTiles<F, 3>,
       RowOfTiles<F, 4>, RowOfTiles<F, 5>, RowOfTiles<F, 6>};
-  const int64_t passes = CeilDiv(block.rows, kTileRows), lines = block.units * F::kLines;
+  // Scales take registers too.
+  const int64_t passes = CeilDiv(block.rows, F::kIsScaled ? 4 : kTileRows);
+  const int64_t lines = block.units * F::kLines;
   const int64_t fetching = block.ahead ? Least(passes, 4) : 0;
   for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
     int64_t rows = CeilDiv(block.rows - row, passes - pass);  // 8 rows are 4 and 4, not 6 and 2
