@@ -101,7 +101,7 @@ def test_the_cache_keeps_within_its_bytes_and_drops_what_was_used_longest_ago():
     assert [cache.find("t", np.int32([n, n + 1]))[1] for n in (1, 3, 5)] == [2, 0, 2]
 
 
-def test_a_model_that_does_not_keep_its_past_is_refused(client):
+def test_a_model_that_does_not_keep_its_past_reuses_nothing(client):
     def fading(run):
         def faded(*args):
             logits, past = run(*args)
@@ -113,5 +113,9 @@ def test_a_model_that_does_not_keep_its_past_is_refused(client):
     with pytest.raises(ifrt.InvalidArgumentError, match="cut out along"):
         engine_of(client, toy_model.prefill, toy_model.step, toy_model.STATE, small)
     for model in ((fading(prefill), step), (prefill, fading(step))):
-        with pytest.raises(ifrt.InvalidArgumentError, match="a prefix cannot be reused"):
-            engine_of(client, *model, sizes=small)
+        with pytest.warns(RuntimeWarning, match="reuses no prefix"):
+            engine = engine_of(client, *model, sizes=small)
+        with engine:
+            for _ in range(2):
+                assert len(list(stream := engine.generate(PROMPT[:5], 2))) == 2
+            assert stream.reused_tokens == 0

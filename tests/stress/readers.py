@@ -74,7 +74,7 @@ def _profile(path, *names):
 
 
 def ledger(path):
-    versions = "v1", "v2", "v3", "v3-writers", "v3-causes"
+    versions = "v1", "v2", "v3", "v3-writers", "v3-causes", "v3-wire"
     return _profile(path, *(f"ledger-{version}.jsonl" for version in versions))
 
 

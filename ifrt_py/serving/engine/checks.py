@@ -10,7 +10,7 @@ import numpy as np
 
 from ifrt_py.core import custom_calls
 from ifrt_py.core.compile_options import CompileOptions
-from ifrt_py.core.errors import Error, InvalidArgumentError
+from ifrt_py.core.errors import Error
 from ifrt_py.core.program import Program
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, remembered
@@ -58,13 +58,16 @@ def reads_alike_in_any_chunks(programs: Programs, options: CompileOptions | None
     return _holds("prefill", programs, options, functools.partial(_reads_alike, programs))
 
 
-def check_prefixes(programs: Programs, options: CompileOptions | None) -> None:
-    """Refuses a model whose state, cut at a position, is not that of the tokens up to there."""
-    if not _holds("prefixes", programs, options, functools.partial(_keeps_its_past, programs)):
-        raise InvalidArgumentError(
-            "a prefix cannot be reused, as in a trial the state at a position depended on later "
-            "tokens, or on whether prefill or step had read them; leave prefixes out for this model"
-        )
+def keeps_its_past(programs: Programs, options: CompileOptions | None) -> bool:
+    """Whether, in a trial, the state up to a position is that of the tokens up to there."""
+
+    def check() -> bool:
+        try:
+            return _keeps_its_past(programs)
+        except Error:  # a model may well fail on a made-up prompt, which then shows nothing
+            return False
+
+    return _holds("prefixes", programs, options, check)
 
 
 def _holds(

@@ -29,6 +29,10 @@ from ifrt_py.serving.engine.sizes import Sizes
 from ifrt_py.serving.engine.stream import Stream
 
 _LARGEST = 3e38  # about that of float32
+_NO_PREFIXES = (
+    "the engine reuses no prefix, as in a trial the state at a position depended on later tokens, "
+    "or on whether prefill or step had read them"
+)
 
 
 class Engine(ClosedByWith):
@@ -54,7 +58,7 @@ class Engine(ClosedByWith):
         pack: As for `LoadedExecutable.bind`. By default True, and quiet if that packs nothing.
         prefixes: Keeps the state of ended requests, so that a prompt which begins alike is not read
             again. It takes your word that the state at a position depends only on the tokens up to
-            there, and is refused if a trial shows otherwise.
+            there, and is left unused, with a warning, if a trial shows otherwise.
         options: For each compile. With a `cache`, later starts are quicker.
         progress: As for `Buckets`.
         unchecked: Takes your word that a step treats its slots apart, and that its `length` changes
@@ -80,7 +84,7 @@ class Engine(ClosedByWith):
     ) -> None:
         # These import jax.
         from ifrt_py.serving.engine.checks import (
-            check_prefixes,
+            keeps_its_past,
             reads_alike_in_any_chunks,
             why_alone,
         )
@@ -115,8 +119,9 @@ class Engine(ClosedByWith):
                 programs, self._scheduler, put, Prefixes(prefixes) if prefixes else None
             )
             runner.warm_up()
-            if is_checked and prefixes is not None:
-                check_prefixes(programs, options)
+            if is_checked and prefixes is not None and not keeps_its_past(programs, options):
+                warnings.warn(_NO_PREFIXES, RuntimeWarning, stacklevel=2)
+                runner.prefixes = None
             if is_checked:
                 runner.may_shorten_chunks = reads_alike_in_any_chunks(programs, options)
         self._vocabulary = programs.vocabulary

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from ifrt_py.core.events import PROMPT_TOKENS_COUNTER, REUSED_TOKENS_COUNTER, TOKENS_COUNTER
@@ -33,7 +32,6 @@ class _Launched(NamedTuple):
     result: ExecuteResult
     since: float
     gives_tokens: bool
-    kept: Prefix | None = None
 
 
 class Runner:
@@ -42,6 +40,7 @@ class Runner:
     Attributes:
         streaming: The generations that are past their prompts. Each is in the slot of its index.
         may_shorten_chunks: Whether a prompt is read in smaller chunks while others stream.
+        prefixes: The cache, if it has one.
     """
 
     def __init__(
@@ -51,7 +50,7 @@ class Runner:
         put: Callable[[Any], Any],
         prefixes: Prefixes | None,
     ) -> None:
-        self._prefixes = prefixes
+        self.prefixes = prefixes
         self._programs, self._scheduler, self._sizes = programs, scheduler, programs.sizes
         self._prompt = DeviceState(lambda: put(programs.initial(of_prompt=True)))
         self._slots = DeviceState(lambda: put(programs.initial(of_prompt=False)))
@@ -85,7 +84,7 @@ class Runner:
             self._scheduler.cancel_dropped()
         self._prompt.lose()
         self._slots.lose()
-        self._prefixes = None
+        self.prefixes = None
 
     def _advance(self) -> bool:
         """Launches something or waits for something. False if there was neither."""
@@ -152,13 +151,13 @@ class Runner:
 
     def _reuse(self, generation: Generation) -> bool:
         """Its last token is always read, for the logits. Chunks begin where they always could."""
-        if self._prefixes is None:
+        if self.prefixes is None:
             return False
-        tenant = self._prefixes.tenant_of(generation.request.custom_options)
-        prefix, count = self._prefixes.find(tenant, generation.params.prompt[:-1])
+        tenant = self.prefixes.tenant_of(generation.request.custom_options)
+        prefix, count = self.prefixes.find(tenant, generation.params.prompt[:-1])
         if prefix is None or not (count := count - count % self._sizes.chunk[0]):
             return False
-        self._prefixes.note_used(prefix)
+        self.prefixes.note_used(prefix)
         generation.position = generation.reused = count
         counters = {**_PROMPT, REUSED_TOKENS_COUNTER: count}
         self._launch(Shape("reuse", prefix.length), [generation], [count, *prefix.arrays], counters)
@@ -166,17 +165,23 @@ class Runner:
 
     def _keep(self, slot: int) -> None:
         """Copies a slot for the cache, unless that has its tokens or could not hold them."""
-        generation, prefixes = self.streaming[slot], self._prefixes
+        generation, prefixes = self.streaming[slot], self.prefixes
+        count = generation.position - generation.position % self._sizes.chunk[0]
         if prefixes is None or generation.has_failed:
             return
+        length = round_up(self._sizes.context, count)
+        copy = self._prefix_of(generation, length, self._programs.state.initial(1, length))
+        if prefixes.find(copy.tenant, copy.tokens)[1] < count and copy.size <= prefixes.max_bytes:
+            self._launch(Shape("keep", length), [generation], [slot], {})
+
+    def _prefix_of(self, generation: Generation, length: int, arrays: list[Any]) -> Prefix:
+        """Its tokens are all known only once the steps before the copy have ended."""
+        assert self.prefixes is not None
         known = np.append(generation.params.prompt, np.array(generation.tokens, np.int32))
         count = min(generation.position, len(known))
         tokens = known[: count - count % self._sizes.chunk[0]]
-        tenant = prefixes.tenant_of(generation.request.custom_options)
-        length = round_up(self._sizes.context, len(tokens))
-        kept = Prefix(tenant, tokens, length, self._programs.state.initial(1, length))
-        if prefixes.find(tenant, tokens)[1] < len(tokens) and kept.size <= prefixes.max_bytes:
-            self._launch(Shape("keep", length), [generation], [slot], {}, kept)
+        tenant = self.prefixes.tenant_of(generation.request.custom_options)
+        return Prefix(tenant, tokens, length, arrays)
 
     def _chunk(self, start: int, left: int) -> Shape:
         lengths = self._sizes.context
@@ -209,7 +214,7 @@ class Runner:
     def _start_streaming(self, generation: Generation) -> None:
         """Only once the prompt has succeeded, or its failure would spread to all slots."""
         self._reading, slot = None, len(self.streaming)
-        if not generation.needs_steps and (self._prefixes is None or generation.has_failed):
+        if not generation.needs_steps and (self.prefixes is None or generation.has_failed):
             return  # or else it passes through a slot, from which it is kept
         self.streaming.append(generation)
         self._slots.used.add(slot)
@@ -222,7 +227,6 @@ class Runner:
         generations: Sequence[Generation],
         args: list[Any],
         counters: Mapping[str, int],
-        kept: Prefix | None = None,
     ) -> None:
         state, members = self._state_of(shape), [generation.request for generation in generations]
         for member in members:
@@ -231,18 +235,18 @@ class Runner:
             result = self._programs.executables[shape].execute_for(members, [*args, *state.arrays])
         except Exception as cause:
             raise _Failure(state) from cause
-        if kept is None:
+        if shape.kind != "keep":
             state.replace(result.outputs)
         payers, gives_tokens = (
             self._scheduler.begin_charge(generations),
             bool(counters.get(TOKENS_COUNTER)),
         )
         self._launched.append(
-            _Launched(shape, generations, payers, result, time.monotonic(), gives_tokens, kept)
+            _Launched(shape, generations, payers, result, time.monotonic(), gives_tokens)
         )
 
     def _finish_first(self) -> None:
-        shape, generations, payers, result, since, gives_tokens, kept = self._launched[0]
+        shape, generations, payers, result, since, gives_tokens = self._launched[0]
         try:
             outputs = result.wait()
             tokens = np.asarray(outputs[0]).tolist() if gives_tokens else []
@@ -253,8 +257,8 @@ class Runner:
         began, self._free_since = max(since, self._free_since), time.monotonic()
         self._seconds[shape] += (self._free_since - began - self._seconds[shape]) / 4
         self._scheduler.deliver(generations, tokens)
-        if kept is not None and self._prefixes is not None:
-            self._prefixes.add(attrs.evolve(kept, arrays=outputs))
+        if shape.kind == "keep" and self.prefixes is not None and not generations[0].has_failed:
+            self.prefixes.add(self._prefix_of(generations[0], shape.length, outputs))
         if gives_tokens and shape.kind == "prefill" and generations[0] is self._reading:
             self._start_streaming(generations[0])
 
@@ -275,7 +279,7 @@ class Runner:
         state.lose()
 
     def _is_keeping(self) -> bool:
-        return any(each.kept is not None for each in self._launched)
+        return any(each.shape.kind == "keep" for each in self._launched)
 
     def _using(self, state: DeviceState) -> list[_Launched]:
         return [each for each in self._launched if self._state_of(each.shape) is state]

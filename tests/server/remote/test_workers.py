@@ -4,6 +4,7 @@ import concurrent.futures
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -247,6 +248,12 @@ def test_a_killed_worker_frees_all_that_it_held_and_its_request_ends(server, cli
     request = books(server, "killed").explain("killed").request
     assert request.outcome == "cancelled" and "worker went away" in request.error
     until(lambda: mebibytes(server) < memory - 100 and process.num_fds() < files)
+
+
+def test_a_stored_ledger_with_time_on_the_wire_opens():
+    path = Path(__file__).parents[2] / "profiling/fixtures/ledger-v3-wire.jsonl"
+    parts = ifrt_profiling.load(path).explain("req-42").parts
+    assert parts == {"running": 400, "wire": 300, "host": 200, "waiting": 100, "compile": 0}
 
 
 def test_a_request_that_outlasts_its_client_is_unfinished_and_not_cancelled(server, connect):

@@ -116,6 +116,7 @@ def test_packing_an_array_of_the_device_is_no_transfer(client, exe):
         assert exe.bind(weights, pack=True).packed
 
 
+@pytest.mark.filterwarnings("ignore:.*no weight was packed")
 def test_bound_arrays_serve_any_other_executable(client, exe):
     arrays = dict(zip(OLD, exe.bind(OLD, pack=True).bound_arrays, strict=True))
     other = client.compile(ifrt.Program.from_jax(model, OLD, X[:2])).bind(arrays, pack=True)
@@ -145,6 +146,7 @@ def test_donation_follows_an_argument_that_moves(client):
     assert state.is_deleted() and not ids.is_deleted()
 
 
+@pytest.mark.filterwarnings("ignore:.*no weight was packed")
 def test_a_donated_weight_is_left_alone(client):
     w = weight(64, 64)
     program = ifrt.Program.from_jax(lambda w, x: (w + 1, x @ w), w, X, donate_argnums=0)
@@ -169,6 +171,7 @@ def test_keys_64_bit_values_and_callbacks_pass_through(client):
     assert (keys == jax.random.split(key)).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*no weight was packed")
 def test_a_sharded_program_is_bound_plainly():
     with ifrt.get_client("cpu", device_count=2) as client:
         mesh = jax.sharding.Mesh(np.array(client.devices), ["d"])
