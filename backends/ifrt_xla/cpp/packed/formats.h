@@ -1,7 +1,7 @@
 // How a tile multiplies with each format of weight: by widening it, or with a dot product.
 //
-// The depth goes in units. A unit has `kDepth` terms, in `kLines` lines of a panel and `kLeft` words
-// of a row of the other factor. Each line takes `kSteps` of those words.
+// The depth goes in units. A unit has `kDepth` terms, in `kLines` lines of a panel and `kLeft`
+// words of a row of the other factor. Each line takes `kSteps` of those words.
 #pragma once
 
 #if defined(__x86_64__)

@@ -29,7 +29,8 @@ struct Lookup {
       const float* unit = work.right.data + first_line * kPanel;
       const float* line = unit + term % F::kDepth / F::kSteps * kPanel;
       to[term] = F::Right(line, vector, term % F::kSteps)[lane];
-      if (F::kIsScaled) to[term] = (to[term] - 128) * unit[(F::kLines - 1) * kPanel + column % kPanel];
+      const float* scales = unit + (F::kLines - 1) * kPanel;
+      if (F::kIsScaled) to[term] = (to[term] - 128) * scales[column % kPanel];
     }
   }
 };

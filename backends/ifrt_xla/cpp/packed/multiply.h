@@ -90,7 +90,8 @@ inline void Tile(const Block& block, int64_t row, int64_t panel, Prefetch prefet
       const float own_scale = unit[r * left_row];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v, to += kLanes) {
-        if constexpr (F::kIsScaled) Store(to, Load(to) + F::Total(sums[r][v]) * (scales[v] * own_scale));
+        if constexpr (F::kIsScaled)
+          Store(to, Load(to) + F::Total(sums[r][v]) * (scales[v] * own_scale));
         else Store(to, block.accumulate ? Load(to) + sums[r][v] : sums[r][v]);
       }
     }
@@ -116,6 +117,7 @@ inline void Multiply(const Block& block) {
   // Scales take registers too.
   const int64_t passes = CeilDiv(block.rows, F::kIsScaled ? 4 : kTileRows);
   const int64_t lines = block.units * F::kLines;
+  const bool clears = F::kIsScaled && !block.accumulate;  // as each unit adds to `out`
   const int64_t fetching = block.ahead ? Least(passes, 4) : 0;
   for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
     int64_t rows = CeilDiv(block.rows - row, passes - pass);  // 8 rows are 4 and 4, not 6 and 2
@@ -123,7 +125,7 @@ inline void Multiply(const Block& block) {
     for (int64_t r = row; r < row + rows; ++r) {
       for (int64_t p = 0; block.later && p < block.panels; ++p)
         __builtin_prefetch(block.later + r * block.later_row + p * kPanel, 1, 2);
-      for (int64_t i = 0; F::kIsScaled && !block.accumulate && i < block.panels * kPanel; i += kLanes)
+      for (int64_t i = 0; clears && i < block.panels * kPanel; i += kLanes)
         Store(block.out + r * block.out_row + i, Floats{});
     }
     kByRows[rows - 1](block, row, 0, {4 * block.ahead + pass * step * lines, step});

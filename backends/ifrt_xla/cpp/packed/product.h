@@ -57,9 +57,10 @@ struct Product {
     }
 
     for (int64_t done = 0; done < units; done += most) {
-      const int64_t count = Least(most, units - done), at = column * lines + done * F::kLines * kPanel;
+      const int64_t count = Least(most, units - done), unit = F::kLines * kPanel;
+      const int64_t at = column * lines + done * unit;
       const bool is_last = done + count == units;
-      const int64_t ahead = !is_last ? count * F::kLines * kPanel : next_is_ours ? next_strip - at : 0;
+      const int64_t ahead = !is_last ? count * unit : next_is_ours ? next_strip - at : 0;
       Multiply<F>({left + done * F::kLeft, left_row, work.right.data + at, kPanel, lines * kPanel,
                    sums, kStrip, part.rows, CeilDiv(part.columns, kPanel), count, done > 0, ahead,
                    is_last ? out : nullptr, formula.columns});

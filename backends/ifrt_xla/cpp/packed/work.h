@@ -5,8 +5,8 @@
 
 namespace ifrt::packed {
 
-// A packed matrix is [panels][lines][kPanel] words of 32 bits, so that a line is a cache line. It has
-// one or more terms of each column's sum. packing/formats.py writes them, and formats.h reads them.
+// A packed matrix is [panels][lines][kPanel] words of 32 bits, so that a line is a cache line. It
+// has one or more terms of each column's sum. packing/formats.py writes it; formats.h reads it.
 constexpr int64_t kPanel = 16;
 constexpr int kMaxSteps = 64;
 
