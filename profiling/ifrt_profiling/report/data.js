@@ -12,14 +12,18 @@ function fromBase64(text) {
 }
 
 async function inflated(bytes) {
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return new Uint8Array(await new Response(stream).arrayBuffer());
+  const { writable, readable } = new DecompressionStream("deflate");
+  const writer = writable.getWriter();
+  writer.write(bytes);
+  writer.close();
+  return new Uint8Array(await new Response(readable).arrayBuffer());
 }
 
 // The lowest byte of each number comes first, then the next, and so on.
 function numbersOf(bytes, length, width) {
   const numbers = new (width <= 3 ? Int32Array : Float64Array)(length);
-  for (let plane = 0, scale = 1; plane < width; plane++, scale *= 256) {
+  if (width) numbers.set(bytes.subarray(0, length));
+  for (let plane = 1, scale = 256; plane < width; plane++, scale *= 256) {
     for (let at = 0, from = plane * length; at < length; at++) numbers[at] += bytes[from + at] * scale;
   }
   return numbers;

@@ -3,7 +3,7 @@
 
 const AXIS = 20;
 
-const count = (number) => number.toLocaleString("en");
+const count = new Intl.NumberFormat("en").format;
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (part, whole) => `${(Math.floor((1000 * part) / (whole || 1) + 0.5) / 10).toFixed(1)}%`;
 const rate = (perSecond) => (perSecond >= 99.95 ? count(Math.round(perSecond)) : String(Number(perSecond.toPrecision(3))));
