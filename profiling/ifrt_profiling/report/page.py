@@ -29,6 +29,7 @@ MAX_BYTES = 19_500_000
 
 _PACKED_SHARE = 3 / 4  # base64 takes four bytes for three
 _COLUMNS_SHARE = 0.8
+_MANY_REQUESTS = 500_000  # past this, a shorter list leaves time and memory for the figures
 _MAX_PLAIN_BYTES, _MAX_JSON_BYTES = 1_000_000, 40_000_000
 _SCRIPTS = (
     *("data.js", "elements.js", "search.js", "figures.js", "plots.js", "timeline.js"),
@@ -87,7 +88,7 @@ def write(
 
 def _data_that_fit(data_for: Callable[[int], object], size: int, room: int) -> tuple[bytes, bytes]:
     """The JSON for as many of `size` requests as fit in the list, and the same compressed."""
-    count = MAX_LISTED
+    count = MAX_LISTED if size <= _MANY_REQUESTS else MAX_LISTED * 2 // 5
     while True:
         # With "<" escaped, no text of a user's can end the element that holds the data.
         text = schema.encode(data_for(count)).replace(b"<", rb"\u003c")
