@@ -13,6 +13,8 @@ from ifrt_remote.connection import error_of
 from ifrt_remote.link import Handle
 from ifrt_remote.tracer import RemoteTracer
 
+_MOST = 2**63 - 1  # that a message can hold
+
 
 class RemoteExecutable(backend.BaseExecutable):
     """`launch` sends one message and returns. The server keeps the order of each stream."""
@@ -27,11 +29,12 @@ class RemoteExecutable(backend.BaseExecutable):
         self._handle, self._link, self._tracers, self._bound = handle, handle.link, tracers, bound
         self._donatable = [index - bound for index in program.donated_inputs if index >= bound]
 
-    def bind(self, arrays: Sequence[Any], packable: int) -> "RemoteExecutable":
+    def bind(self, arrays: Sequence[Any], pack: backend.Pack) -> "RemoteExecutable":
         handle, places = Handle(self._link), [_buffer_of(array).place for array in arrays]
-        bind = messages.Bind(handle.number, self._handle.number, [*map(argument, places)], packable)
+        bind = messages.Bind(handle.number, self._handle.number, [*map(argument, places)], *pack)
         bound = RemoteExecutable(self.program, handle, self._tracers, len(arrays))
-        bound.devices, bound.packed = self.devices, self._link.connection.ask(bind).packed
+        made = self._link.connection.ask(bind)
+        bound.devices, bound.packed, bound.unpacked = self.devices, made.packed, made.unpacked
         return bound
 
     def launch(self, args: Sequence[Any], launch: backend.Launch) -> list[backend.BufferArray]:
@@ -59,7 +62,7 @@ class RemoteExecutable(backend.BaseExecutable):
             thread=threading.get_ident(),
             stream=options.execution_stream_id,
             deadline=max(request.deadline for request in requests),
-            priority=max(request.priority for request in requests),
+            priority=min(max(-_MOST, *(request.priority for request in requests)), _MOST),
             trace=self._trace_of(launch, number) if self._tracers else 0,
             sent_ns=sent_ns,
         )

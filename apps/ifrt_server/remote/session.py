@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ifrt_py as ifrt
+from ifrt_py.backend import Pack
 from ifrt_py.system.heap import release_free_memory
 from ifrt_py.system.workers import Workers
 from ifrt_remote import frames, messages, served, tensors
@@ -134,11 +135,11 @@ class Session:
             case messages.Execute():
                 is_late = self.is_draining and not any(map(self._requests.has, question.members))
                 call = Call(question, self._requests)
-                check = _refuse_as_stopping if is_late else self._check_memory
+                check = _refuse_as_stopping if is_late else self.check_memory
                 is_alone = len(self._writer.questions) == 1 and not self._reader.has_more
                 self._streams.add(call, check, is_alone=is_alone)
             case messages.Put():
-                self._check_memory()
+                self.check_memory()
                 handles.add(number, Value.of(question.tensor))
                 self.answer(messages.Made(number))
             case messages.Fetch():
@@ -156,11 +157,11 @@ class Session:
                 token = self._leave_handles()
                 self.answer(messages.Forked(number, token))
             case messages.Compile():
-                self._check_memory()
+                self.check_memory()
                 handles.add(number, None)
                 return functools.partial(self._compile, question)
             case messages.Bind():
-                self._check_memory()
+                self.check_memory()
                 runner = handles.get(question.executable, Runner)
                 values = [
                     handles.get(each, Value) if isinstance(each, int) else Value.of(each)
@@ -181,8 +182,8 @@ class Session:
                 raise ifrt.InvalidArgumentError("a connection says hello only once")
         return None
 
-    def _check_memory(self) -> None:
-        if self.handles.bytes + self._writer.question_bytes > (
+    def check_memory(self, more: int = 0) -> None:
+        if self.handles.bytes + self._writer.question_bytes + more > (
             limit := self._shared.server.settings.worker_bytes
         ):
             raise ifrt.ResourceExhaustedError(
@@ -229,15 +230,16 @@ class Session:
         return messages.Made(question.id)
 
     def _bind(self, question: messages.Bind, runner: Runner, values: list[Value]) -> messages.Made:
-        bound, weights = self._shared.runners.bind(runner, values, question.packable)
+        bound, weights = self._shared.runners.bind(
+            runner, values, Pack(question.packable, question.narrow)
+        )
         with self._lock:
             self.handles.replace(question.id, None, bound)
             for given, own, shared in zip(question.arrays, values, weights, strict=True):
                 if isinstance(given, int):
                     self.handles.replace(given, own, shared)
-        packed = set(map(id, bound.executable.packed))
-        inputs = enumerate(bound.executable.program.inputs)
-        return messages.Made(question.id, tuple(i for i, spec in inputs if id(spec) in packed))
+        binding = bound.executable._bound()
+        return messages.Made(question.id, tuple(binding.packed), binding.unpacked)
 
     # The writing thread
 

@@ -6,9 +6,15 @@ import numpy as np
 from ifrt_profiling.store.columns import NONE, Column, totals
 from ifrt_profiling.store.merged_steps import STEPS
 from ifrt_profiling.store.store import Store
-from ifrt_py.extend import PROMPT_TOKENS_COUNTER, TOKENS_COUNTER
+from ifrt_py.extend import PROMPT_TOKENS_COUNTER, REUSED_TOKENS_COUNTER, TOKENS_COUNTER
 
-_COUNTERS = ((STEPS, 1), (PROMPT_TOKENS_COUNTER, NONE), (TOKENS_COUNTER, 0))  # with their defaults
+# With their defaults.
+_COUNTERS = (
+    (STEPS, 1),
+    (PROMPT_TOKENS_COUNTER, NONE),
+    (TOKENS_COUNTER, 0),
+    (REUSED_TOKENS_COUNTER, 0),
+)
 
 
 @attrs.frozen
@@ -25,6 +31,7 @@ class Generation:
         steps: How many executions it had after those for its prompt.
         longest_gap_ns: The longest time from one token to the next, or None as for `token_ns`.
         is_gap_merged: Whether that is only the mean gap of some steps that a ledger merged.
+        reused_tokens: How many more of the prompt's came from a cache of prefixes.
     """
 
     prompt_tokens: int
@@ -35,6 +42,7 @@ class Generation:
     steps: int = 0
     longest_gap_ns: int | None = None
     is_gap_merged: bool = False
+    reused_tokens: int = 0
 
 
 class Generations:
@@ -50,14 +58,14 @@ class Generations:
     def __init__(self, store: Store, owner: Column, run_end: Column, requests: int) -> None:
         self._records = records = store.records
         self._run_end = run_end
-        counted = np.zeros((3, records.size), np.int32)
+        counted = np.zeros((len(_COUNTERS), records.size), np.int32)
         counted[1] = NONE
         for row in store.detailed_rows():
             counters = store.detail(row).counters
             if TOKENS_COUNTER in counters or PROMPT_TOKENS_COUNTER in counters:
                 found = (counters.get(name, usual) for name, usual in _COUNTERS)
                 counted[:, row] = [n if type(n) is int and 0 <= n < 2**31 else NONE for n in found]
-        steps, self._prompt, tokens = counted
+        steps, self._prompt, tokens, self._reused = counted
         self.steps, self.is_prefill = np.maximum(steps, 1), self._prompt != NONE
         self._tokens = np.where(records.error == NONE, np.maximum(tokens, 0), 0)
         self.has_prompt = totals(owner, self.is_prefill, requests) > 0
@@ -85,6 +93,7 @@ class Generations:
             steps=int(self.steps[made[~self.is_prefill[made]]].sum()),
             longest_gap_ns=longest,
             is_gap_merged=is_merged,
+            reused_tokens=int(np.maximum(self._reused[prompt], 0).sum()),
         )
 
     def _longest_gap(self, rows: Column) -> tuple[int, bool]:

@@ -22,6 +22,7 @@ class Decoder {
 
   // `sizes` has the axes of the rows, and then the columns, the depth and the values' columns.
   bool Decode(Kernel Kernels::* kernel, ffi::AnyBuffer out, Numbers sizes, Numbers steps) {
+    if (kernel == &Kernels::lookup) return DecodeLookup(out, sizes);
     const bool is_rows = kernel == &Kernels::rows, is_product = kernel == &Kernels::product;
     const size_t own = is_rows ? 0 : is_product ? 3 : 4;
     if (!TakeSizes(sizes) || args_.size() < own || args_.size() - own > kMaxSteps ||
@@ -30,7 +31,8 @@ class Decoder {
     const int64_t rows = formula_.rows, columns = formula_.columns, depth = work_.depth;
     if (is_product) {
       work_.left = Dense(Operand(0), rows, depth);
-      TakeWeight(Operand(1), Operand(2));
+      if (Operand(2).size_bytes() < sizeof(int64_t)) return false;
+      TakeWeight(Operand(1), *static_cast<const int64_t*>(Operand(2).untyped_data()));
     } else if (!is_rows) {
       // Each may be a slice of its operand. The fourth operand says where they start.
       if (Operand(3).size_bytes() != 3 * sizeof(int64_t)) return false;
@@ -51,6 +53,15 @@ class Decoder {
 
  private:
   static constexpr int64_t kMaxSize = INT32_MAX;  // so that no product of two overflows
+
+  // The operands are the indices and the table.
+  bool DecodeLookup(ffi::AnyBuffer out, Numbers sizes) {
+    if (!TakeSizes(sizes) || args_.size() != 2) return false;
+    work_.indices = static_cast<const int64_t*>(Operand(0).untyped_data());
+    work_.out = Dense(out, formula_.rows, work_.depth);
+    TakeWeight(Operand(1), 0);
+    return fits_ && Operand(0).size_bytes() == formula_.rows * sizeof(int64_t);
+  }
 
   bool TakeSizes(Numbers sizes) {
     auto is_size = [](int64_t n) { return 0 < n && n <= kMaxSize; };
@@ -83,12 +94,24 @@ class Decoder {
   }
 
   // The weight is one of a stack. Its index is clamped, as that of a dynamic slice is.
-  void TakeWeight(ffi::AnyBuffer stack, ffi::AnyBuffer index) {
-    const int64_t each = (formula_.columns + kPanel - 1) / kPanel * kPanel * work_.depth;
-    const int64_t count = Floats(stack) / each;
-    if (!(fits_ &= count > 0 && index.size_bytes() >= sizeof(int64_t))) return;
-    const int64_t wanted = *static_cast<const int64_t*>(index.untyped_data());
-    work_.right = {Data(stack) + std::clamp<int64_t>(wanted, 0, count - 1) * each, nullptr};
+  // The last of the sizes is its format, from 1. A line before the stack says whether weights of
+  // float32 have turned out to fit bfloat16, and so fill only the first half of the array.
+  void TakeWeight(ffi::AnyBuffer stack, int64_t index) {
+    const int64_t words = stack.element_type() == ffi::U32 ? stack.element_count() - kPanel : 0;
+    work_.format = Format(work_.value_columns - 1);
+    if (!(fits_ &= work_.format <= Format::kBothInt8 && words >= MatrixWords())) return;
+    index = std::clamp<int64_t>(index, 0, words / MatrixWords() - 1);
+    if (work_.format == Format::kFloat32 && *static_cast<const uint32_t*>(stack.untyped_data()))
+      work_.format = Format::kBfloat16;
+    work_.right = {Data(stack) + kPanel + index * MatrixWords(), nullptr};
+  }
+
+  int64_t MatrixWords() const {
+    const int64_t depth = work_.depth, groups = (depth + kGroup - 1) / kGroup;
+    const int64_t lines = work_.format == Format::kFloat32    ? depth
+                          : work_.format == Format::kBothInt8 ? groups * (kGroup / 4 + 1)
+                                                              : (depth + 1) / 2;
+    return (formula_.columns + kPanel - 1) / kPanel * kPanel * lines;
   }
 
   Strided Dense(ffi::AnyBuffer array, int64_t rows, int64_t columns) {
