@@ -12,7 +12,7 @@ TORCH_PACKAGES := $(TORCH) "transformers>=5" fastapi psutil pytest-timeout uvico
 CLANG_PACKAGES := flatbuffers psutil pytest-timeout
 NEWEST_PACKAGES := "jax>=0.12.2,<0.13" equinox flatbuffers flax psutil pytest-timeout pytest-xdist
 CLANG_TESTS := $(RUNTIME_TESTS) tests/onnx_backend/test_calls.py $(addprefix tests/xla/,packing test_instrument.py test_options_inside.py)
-PURE_TESTS := $(RUNTIME_TESTS) tests/xla tests/profiling/test_ledger.py tests/profiling/test_host_causes.py tests/onnx_backend/test_calls.py
+PURE_TESTS := $(RUNTIME_TESTS) tests/xla/test_options_inside.py tests/profiling/test_host_causes.py tests/onnx_backend/test_calls.py
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # The tests start many interpreters, each of which would otherwise compile our source again.
@@ -49,7 +49,7 @@ test: $(VENV)/installed-dev ## Run the tests, less the long ones (ARGS go to pyt
 test-long: $(VENV)/installed-dev ## Run the rest: every op case, the longer property tests, a wheel
 	$(PYTEST) -m long $(ARGS)
 
-test-pure: $(VENV)/installed-dev ## Run the runtime's tests without the C++ extensions
+test-pure: $(VENV)/installed-dev ## Run the runtime's tests without the C++ extensions (ARGS=tests/xla adds more)
 	IFRT_NO_NATIVE=1 $(PYTEST) -m "not slow and not model and not long" $(PURE_TESTS) $(ARGS)
 
 test-iree: $(VENV)/installed-dev ## Run every op case on IREE, of which `test` takes a sample

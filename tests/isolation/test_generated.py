@@ -46,6 +46,7 @@ def assert_close(got, expected):
     np.testing.assert_allclose(got, expected, 2e-3, 2e-3 * np.nan_to_num(abs(expected)).max())
 
 
+@pytest.mark.long
 @FORMATS
 @settings(max_examples=25)
 @given(programs.names(*programs.MIX_ROWS, *programs.MIX_PLACES), st.integers(1, 5))

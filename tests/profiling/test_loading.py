@@ -181,6 +181,7 @@ JUNK = st.recursive(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=500)
 @given(st.sampled_from(FILES), st.integers(1), JUNK)
 def test_any_changed_value_gives_a_report_or_one_of_our_errors(

@@ -125,6 +125,7 @@ def test_the_page_gives_each_device_a_lane_and_names_the_straggler(page, tmp_pat
     expect(page.locator("#detail .error")).to_have_text("ExecutionError: no")
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_page_handles_100_000_records(page, tmp_path):
     chance = random.Random(0)

@@ -153,6 +153,7 @@ MODEL = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_static_fields_are_known_again_in_another_process(python):
     pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -229,6 +229,7 @@ def test_each_function_is_right_over_the_whole_range(client, ours, exact):
     np.testing.assert_allclose(found[is_far], expected[is_far], rtol=5e-6, atol=3e-38)
 
 
+@pytest.mark.long
 @settings(max_examples=30)
 @given(
     st.sampled_from([1, 2, 5, 30]),
