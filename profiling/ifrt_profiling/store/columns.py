@@ -179,3 +179,12 @@ def grouped(values: Column) -> dict[int, Column]:
     order = np.argsort(values, kind="stable")
     starts = np.flatnonzero(firsts(values[order]))
     return dict(zip(values[order[starts]].tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def commonest(codes: Column, count: int, weights: Column | None = None) -> list[int]:
+    """The codes with the most rows, or the largest sums of `weights`. `NONE` is never one."""
+    is_known = codes != NONE
+    sums = np.abs(np.bincount(codes[is_known], None if weights is None else weights[is_known]))
+    present = np.flatnonzero(sums)
+    found: list[int] = present[np.argsort(-sums[present], kind="stable")[:count]].tolist()
+    return found

@@ -3,9 +3,9 @@
 import numpy as np
 
 from ifrt_profiling.analysis.changes import noise
-from ifrt_profiling.analysis.changes.finding import Cause, Pair, commonest
+from ifrt_profiling.analysis.changes.finding import Cause, Pair
 from ifrt_profiling.analysis.changes.period import SCOPES
-from ifrt_profiling.store.columns import NONE
+from ifrt_profiling.store.columns import NONE, commonest
 from ifrt_profiling.text import percent_text
 
 _VERBS = {

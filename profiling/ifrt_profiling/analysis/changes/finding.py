@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 
 import attrs
-import numpy as np
 
 from ifrt_profiling.analysis.changes.period import Period
 from ifrt_profiling.analysis.wording import shortened
-from ifrt_profiling.store.columns import NONE, Column
 
 
 @attrs.frozen
@@ -90,12 +88,3 @@ class Pair:
     def running_ns(self) -> float:
         """For how long a request's executions ran before, on average."""
         return max(float(self.before.runs["ns"].sum()) / max(len(self.before.examined), 1), 1)
-
-
-def commonest(codes: Column, count: int, weights: Column | None = None) -> list[int]:
-    """The codes with the most rows, or the largest sums of `weights`. `NONE` is never one."""
-    is_known = codes != NONE
-    sums = np.abs(np.bincount(codes[is_known], None if weights is None else weights[is_known]))
-    present = np.flatnonzero(sums)
-    found: list[int] = present[np.argsort(-sums[present], kind="stable")[:count]].tolist()
-    return found

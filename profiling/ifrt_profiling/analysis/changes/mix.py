@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ifrt_profiling.analysis.changes import noise
-from ifrt_profiling.analysis.changes.finding import Finding, Pair, commonest
+from ifrt_profiling.analysis.changes.finding import Finding, Pair
 from ifrt_profiling.analysis.changes.period import Rows
-from ifrt_profiling.store.columns import NONE, Column
+from ifrt_profiling.store.columns import NONE, Column, commonest
 from ifrt_profiling.text import duration_text, percent_text, rate_text
 
 _SCOPES = ("route", "tenant", "executable")

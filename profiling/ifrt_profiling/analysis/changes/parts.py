@@ -6,7 +6,7 @@ import numpy as np
 
 from ifrt_profiling.analysis.causes import CAUSES
 from ifrt_profiling.analysis.changes import mix, noise
-from ifrt_profiling.analysis.changes.finding import Finding, Pair, commonest
+from ifrt_profiling.analysis.changes.finding import Finding, Pair
 from ifrt_profiling.analysis.changes.period import SCOPES, SIZE_CLASSES, Period, Rows
 from ifrt_profiling.analysis.changes.same_work import (
     Excess,
@@ -15,7 +15,7 @@ from ifrt_profiling.analysis.changes.same_work import (
     with_expected,
 )
 from ifrt_profiling.analysis.wording import shortened
-from ifrt_profiling.store.columns import Column
+from ifrt_profiling.store.columns import Column, commonest
 from ifrt_profiling.text import counted, duration_text
 
 IDLE = "idle"

@@ -16,7 +16,7 @@ from ifrt_profiling.analysis.idle import idle_waits
 from ifrt_profiling.analysis.labels import Labels
 from ifrt_profiling.analysis.run_causes import generated_tokens
 from ifrt_profiling.analysis.view import View
-from ifrt_profiling.store.columns import NONE, Codes, Column
+from ifrt_profiling.store.columns import NONE, Codes, Column, commonest
 from ifrt_profiling.store.schema import Writer
 from ifrt_profiling.text import ROUTE
 
@@ -246,10 +246,8 @@ class _Reader:
 
     def _named(self, codes: Column, label: Callable[[Any], str | None]) -> Column:
         """The books' codes as those of `names`."""
-        counts = np.bincount(codes[codes != NONE], minlength=1)
-        present = np.flatnonzero(counts)
-        common = present[np.argsort(-counts[present], kind="stable")[:MAX_NAMES]]
-        table = np.full(len(counts) + 1, NONE, np.int32)  # its last entry is for `NONE`
+        common = np.array(commonest(codes, MAX_NAMES), np.int64)
+        table = np.full(codes.max(initial=0) + 2, NONE, np.int32)  # its last entry is for `NONE`
         table[common] = self._names.encode([*map(label, self._books.codes.decode(common))])
         named: Column = table[codes]
         return named

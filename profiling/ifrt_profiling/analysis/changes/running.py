@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ifrt_profiling.analysis.changes import noise
-from ifrt_profiling.analysis.changes.finding import Finding, Pair, commonest
+from ifrt_profiling.analysis.changes.finding import Finding, Pair
 from ifrt_profiling.analysis.changes.mix import moved_shares
 from ifrt_profiling.analysis.changes.period import Period, Rows
 from ifrt_profiling.analysis.changes.same_work import (
@@ -15,7 +15,7 @@ from ifrt_profiling.analysis.changes.same_work import (
     with_expected,
 )
 from ifrt_profiling.analysis.wording import shortened
-from ifrt_profiling.store.columns import Column, grouped
+from ifrt_profiling.store.columns import Column, commonest, grouped
 from ifrt_profiling.text import duration_text, percent_text
 
 MAX_EXECUTABLES = 64

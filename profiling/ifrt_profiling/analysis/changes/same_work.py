@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ifrt_profiling.analysis.changes import noise
-from ifrt_profiling.analysis.changes.finding import commonest
 from ifrt_profiling.analysis.changes.period import SIZE_CLASSES, Rows
-from ifrt_profiling.store.columns import Column
+from ifrt_profiling.store.columns import Column, commonest
 
 _COMMON_VALUES, _SUSPECT_VALUES = 8, 3  # of each scope, that are tested
 _KNOWN_SIZE = 3  # rows

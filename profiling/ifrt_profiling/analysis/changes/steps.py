@@ -12,12 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ifrt_profiling.analysis.changes.comparison import TOLERANCE, Diff, compare
-from ifrt_profiling.analysis.changes.finding import commonest
 from ifrt_profiling.analysis.changes.noise import without_stalls
 from ifrt_profiling.analysis.changes.parts import times_by_part
 from ifrt_profiling.analysis.changes.period import SCOPES, SIZE_CLASSES, Period
 from ifrt_profiling.analysis.changes.series import SHORTEST, Cut, Series
-from ifrt_profiling.store.columns import NONE, Column
+from ifrt_profiling.store.columns import NONE, Column, commonest
 from ifrt_profiling.text import clock_text
 
 MAX_STEPS = 8
