@@ -113,8 +113,8 @@ class Handle:
 
     __slots__ = ("is_large", "link", "number")
 
-    def __init__(self, link: Link, *, is_large: bool = True) -> None:
-        self.link, self.number, self.is_large = link, next(link.numbers), is_large
+    def __init__(self, link: Link) -> None:
+        self.link, self.number, self.is_large = link, next(link.numbers), True
 
     def __del__(self) -> None:
         self.link.release(self.number, self.is_large)

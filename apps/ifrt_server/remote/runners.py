@@ -129,8 +129,11 @@ class Runners:
 
         def build() -> Runner:
             narrowed = weights[: pack.inputs] if pack.narrow else []
-            arrays = [weight.for_binding(client) for weight in weights]
-            arrays[: len(narrowed)] = [w.narrowed.get(pack.narrow, w.on_host()) for w in narrowed]
+            arrays = [
+                weight.narrowed[pack.narrow] if pack.narrow in weight.narrowed else weight.on_host()
+                for weight in narrowed
+            ]
+            arrays += [weight.for_binding(client) for weight in weights[len(narrowed) :]]
             bound = executable
             if pack.inputs:  # the worker warns, if nothing is packed
                 bound = bound._bind_quietly(*arrays[: pack.inputs], pack=pack.argument)
