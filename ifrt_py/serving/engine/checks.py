@@ -55,19 +55,19 @@ def reads_alike_in_any_chunks(programs: Programs, options: CompileOptions | None
     """
     if len(programs.sizes.chunk) == 1 or programs.sizes.slots[-1] == 1:
         return True
-    return _holds("prefill", programs, options, functools.partial(_reads_alike, programs))
+    return _holds("prefill", programs, options, lambda: _passes(_reads_alike, programs))
 
 
 def keeps_its_past(programs: Programs, options: CompileOptions | None) -> bool:
     """Whether, in a trial, the state up to a position is that of the tokens up to there."""
+    return _holds("prefixes", programs, options, lambda: _passes(_keeps_its_past, programs))
 
-    def check() -> bool:
-        try:
-            return _keeps_its_past(programs)
-        except Error:  # a model may well fail on a made-up prompt, which then shows nothing
-            return False
 
-    return _holds("prefixes", programs, options, check)
+def _passes(trial: Callable[[Programs], bool], programs: Programs) -> bool:
+    try:
+        return trial(programs)
+    except Error:  # a model may well fail on a made-up prompt, which then shows nothing
+        return False
 
 
 def _holds(
@@ -133,11 +133,8 @@ def _reads_alike(programs: Programs) -> bool:
             *_cut(programs, state, len(prompt)),
         ]
 
-    try:
-        first = read(sizes.chunk[0])
-        return all(_are_alike(programs, first, read(size)) for size in sizes.chunk[1:])
-    except Error:  # a model may well fail on a made-up prompt, which then shows nothing
-        return False
+    first = read(sizes.chunk[0])
+    return all(_are_alike(programs, first, read(size)) for size in sizes.chunk[1:])
 
 
 def _keeps_its_past(programs: Programs) -> bool:
