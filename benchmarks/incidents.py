@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import gc
 import inspect
+import operator
 import os
 import random
 import re
@@ -83,9 +85,10 @@ def loop_in_python(seconds: float) -> None:
     all(time.thread_time() < end for _ in iter(int, 1))  # planted
 
 
-def backtrack(seconds: float) -> None:
-    """One call into C, which holds the GIL throughout."""
-    re.match(r"(a+)+$", "a" * (20 + (seconds > 0.1)) + "!")  # planted
+def backtrack(seconds: float, *first: Callable[[], object]) -> None:
+    """One call into C, which holds the GIL throughout. No other thread runs from `first` on."""
+    match = functools.partial(re.compile(r"(a+)+$").match, "a" * (20 + (seconds > 0.1)) + "!")
+    list(map(operator.call, [*first, match]))  # planted
 
 
 async def await_slowly(seconds: float) -> None:
@@ -177,9 +180,10 @@ class Service:
 
     def _thread_in_c(self, key: str, seconds: float) -> Planted:
         """The request is woken just before the call begins, and then finds the GIL taken."""
-        asked, told = threading.Event(), threading.Event()
-        with self._beside(key, lambda: (asked.wait(), told.set(), backtrack(seconds))) as blocker:
-            self._serve(key, lambda: (asked.set(), told.wait()))
+        asked, told = threading.Event(), threading.Lock()
+        told.acquire()
+        with self._beside(key, lambda: (asked.wait(), backtrack(seconds, told.release))) as blocker:
+            self._serve(key, lambda: (asked.set(), told.acquire()))
         return Planted("host", "waiting for the GIL", backtrack, blocker)
 
     @contextlib.contextmanager

@@ -216,7 +216,8 @@ def test_a_peek_reads_any_letters_of_a_name():
     with ifrt.request("k") as request:
         names["größe"](wait)
     peeker.stop()
-    ((_, _, address, stack),) = (each for each in found if each[0] == threading.get_ident())
+    _, threads = found[0]
+    ((_, _, address, stack),) = (each for each in threads if each[0] == threading.get_ident())
     assert address == id(request) and ("/srv/服务/😀.py", "größe", 2) in stack
 
 

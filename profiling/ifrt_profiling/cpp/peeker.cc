@@ -8,7 +8,10 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cmath>
 #include <condition_variable>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -32,6 +35,7 @@ namespace {
 
 constexpr size_t kMaxThreads = 256, kMaxFrames = 128, kMaxText = 1024, kMaxLineTable = 1 << 20;
 constexpr int64_t kFirstWaitNs = 8'000'000, kLongestWaitNs = 1'000'000'000;
+constexpr size_t kMaxPeeks = 32;  // that nobody has taken; the oldest goes
 
 struct Frame {
   std::string file, function;
@@ -196,33 +200,40 @@ class Peeker {
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
 
-  // On the monotonic clock, or 0 for not at all.
-  void ExpectWatcher(int64_t at_ns) {
+  // On the monotonic clock, or infinity for not at all. It holds until the next call, as the watcher
+  // can also lose the GIL in the middle of its work.
+  void ExpectWatcher(double at_ns) {
     const std::lock_guard lock(state_->mutex);
-    state_->planned_ns = at_ns, state_->next_ns = at_ns ? at_ns + kFirstWaitNs : 0;
-    if (at_ns && (!state_->sleeps_until_ns || state_->next_ns < state_->sleeps_until_ns))
+    const bool is_expected = std::isfinite(at_ns);
+    state_->planned_ns = is_expected ? static_cast<int64_t>(at_ns) : 0;
+    state_->next_ns = is_expected ? state_->planned_ns + kFirstWaitNs : 0;
+    if (is_expected && (!state_->sleeps_until_ns || state_->next_ns < state_->sleeps_until_ns))
       state_->changed.notify_one();
   }
 
-  // The latest peek since the last call: each thread's ident, native id, request and stack.
+  // The peeks since the last call, each with its time and its threads' ident, native id, request
+  // and stack.
   nb::list Take() {
-    std::vector<Thread> threads;
+    Peeks peeks;
     {
       const std::lock_guard lock(state_->mutex);
-      threads.swap(state_->threads);
-      state_->planned_ns = state_->next_ns = 0;
+      peeks.swap(state_->peeks);
     }
     auto text = [](const std::string& s) {
       return nb::steal(PyUnicode_DecodeUTF8(s.data(), s.size(), "replace"));
     };
-    nb::list found;
-    for (const auto& [ident, native_id, request, stack] : threads) {
-      nb::list places;
-      for (const auto& [file, function, line] : stack)
-        places.append(nb::make_tuple(text(file), text(function), line));
-      found.append(nb::make_tuple(ident, native_id, request, places));
+    nb::list taken;
+    for (const auto& [ns, threads] : peeks) {
+      nb::list found;
+      for (const auto& [ident, native_id, request, stack] : threads) {
+        nb::list places;
+        for (const auto& [file, function, line] : stack)
+          places.append(nb::make_tuple(text(file), text(function), line));
+        found.append(nb::make_tuple(ident, native_id, request, places));
+      }
+      taken.append(nb::make_tuple(ns, found));
     }
-    return found;
+    return taken;
   }
 
   void Stop() {
@@ -232,12 +243,14 @@ class Peeker {
   }
 
  private:
+  using Peeks = std::deque<std::pair<int64_t, std::vector<Thread>>>;
+
   struct State {
     std::mutex mutex;
     std::condition_variable changed;
     int64_t planned_ns = 0, next_ns = 0, sleeps_until_ns = 0;
     bool is_stopped = false;
-    std::vector<Thread> threads;
+    Peeks peeks;
   };
 
   static void Serve(std::shared_ptr<State> state, PyInterpreterState* interpreter,
@@ -251,12 +264,13 @@ class Peeker {
       } else if (now < state->next_ns) {
         state->changed.wait_for(lock, std::chrono::nanoseconds(state->next_ns - now));
       } else {
-        // Ever more rarely, so the one that is kept lies in the second half of the wait.
-        state->next_ns = now + std::min(now - planned_ns, kLongestWaitNs);
+        // Ever more rarely, but often enough to see each of several long calls in one wait.
+        state->next_ns = now + std::clamp((now - planned_ns) / 4, kFirstWaitNs, kLongestWaitNs);
         lock.unlock();
         std::vector<Thread> threads = Peek(interpreter, variable);
         lock.lock();
-        if (state->planned_ns == planned_ns) state->threads.swap(threads);
+        if (state->peeks.size() == kMaxPeeks) state->peeks.pop_front();
+        state->peeks.emplace_back(now, std::move(threads));
       }
     }
   }

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import time
 from collections.abc import Iterable
@@ -47,6 +48,16 @@ class Thread(NamedTuple):
     request: Request | None
 
 
+class Peek(NamedTuple):
+    """What cpp/peeker.cc saw at `ns`, while the watcher waited for the GIL.
+
+    Each thread comes as its ident, its native id, the address of its request, and its stack.
+    """
+
+    ns: int
+    threads: list[tuple[int, int, int, stacks.Stack]]
+
+
 class Moment:
     """It reads stacks and tasks only when asked. `watcher` is the native id of the watcher.
 
@@ -64,6 +75,7 @@ class Moment:
         )
         self.overdue_ns = max(self.counters.ns - planned_ns, 0)
         self._stacks: dict[int, stacks.Stack] = {}
+        self._by_request: dict[Request | None, list[Thread]] = {}
         self._tasks: dict[Any, dict[Request | None, list[Any]]] = {}
 
     @functools.cached_property
@@ -74,19 +86,25 @@ class Moment:
             for ident, native_id, context in self._threads
         }
 
-    def use_peek(self, peek: Iterable[Any], requests: Iterable[Request]) -> None:
-        """Takes what cpp/peeker.cc saw, which knows a request only by its address."""
-        by_address = {id(request): request for request in requests}
-        self.threads = {}
-        for ident, native_id, address, stack in peek:
-            self.threads[ident] = Thread(ident, native_id, by_address.get(address))
-            self._stacks[ident] = stack
+    def with_peek(self, peek: Peek, requests: Iterable[Request]) -> "Moment":
+        """These counters, with the threads as they were then."""
+        # A request that came later may have the address of one that is gone.
+        by_address = {id(each): each for each in requests if each.received_ns <= peek.ns}
+        then = copy.copy(self)
+        then.threads, then._stacks, then._by_request = {}, {}, {}
+        for ident, native_id, address, stack in peek.threads:
+            then.threads[ident] = Thread(ident, native_id, by_address.get(address))
+            then._stacks[ident] = stack
+        return then
 
     def has_ended(self, thread: Thread) -> bool:
         """For a thread that a peek saw."""
         return thread.native_id != self._watcher and thread.native_id not in self.counters.schedules
 
     def threads_of(self, request: Request) -> list[Thread]:
+        if not self._by_request:
+            for thread in self.threads.values():
+                self._by_request.setdefault(thread.request, []).append(thread)
         return self._by_request.get(request, [])
 
     def stack(self, ident: int) -> stacks.Stack:
@@ -111,13 +129,6 @@ class Moment:
         stack = self.stack(thread.ident)
         has_work = thread.request is not None or asyncio.current_task(loop) is not None
         return not stacks.is_idle_loop(stack) and (has_work or stacks.runs_callback(stack))
-
-    @functools.cached_property
-    def _by_request(self) -> dict[Request | None, list[Thread]]:
-        found: dict[Request | None, list[Thread]] = {}
-        for thread in self.threads.values():
-            found.setdefault(thread.request, []).append(thread)
-        return found
 
     def _tasks_by_request(self, loop: Any) -> dict[Request | None, list[Any]]:
         if loop not in self._tasks:

@@ -1,6 +1,7 @@
 """The requests that the watcher knows of, and one round of its work on them."""
 
 import collections
+import functools
 import math
 import os
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ifrt_profiling.collect.host.looks import LateRequest
-from ifrt_profiling.collect.host.moment import Counters, Moment
+from ifrt_profiling.collect.host.moment import Counters, Moment, Peek
 from ifrt_profiling.collect.host.usual import SOONEST_NS, Usual
 from ifrt_profiling.store.schema import Looks
 from ifrt_py import Request, extend
@@ -36,40 +37,55 @@ class OpenRequests:
         watcher_id: The native id of the watcher's thread, whose own CPU time does not count.
     """
 
-    def __init__(self, extension: Any, publish: Callable[[Looks, Request], object]) -> None:
+    def __init__(
+        self,
+        extension: Any,
+        take_peeks: Callable[[], list[Any]],
+        publish: Callable[[Looks, Request], object],
+    ) -> None:
         self.entered, self.watcher_id = collections.deque[_Entry](maxlen=MAX_OPEN), 0
         self._native, self._publish_event, self._usual = extension, publish, Usual()
         self._on_time: list[_Entry] = []
         self._late: dict[LateRequest, int] = {}  # with the time of the next look at each
-        self._counters = Counters(0, 0, {})
+        self._counters, self._looks_back = Counters(0, 0, {}), False
+        self._take_peeks, self._peeks = take_peeks, list[Peek]()
 
-    def round(self, planned_ns: float, peek: Sequence[Any]) -> float:
+    def round(self, planned_ns: float) -> float:
         """Gives the time at which there is something to do, unless a request comes first.
 
-        `peek` is what cpp/peeker.cc has seen, if the round comes well after `planned_ns`.
+        A long call can take the GIL between any two of its lines.
         """
         now = time.monotonic_ns()
         entries = self._on_time + [self.entered.popleft() for _ in range(len(self.entered))]
         planned, next_late_ns = int(min(planned_ns, now)), self._find_late(entries, now)
         ended = [late for late in self._late if late.request.ended_ns]
-        due = [late for late, ns in self._late.items() if peek or ns <= now + PERIOD_NS // 2]
+        peeks = self._peeks + [Peek(*each) for each in self._take_peeks()]
+        due = [late for late, ns in self._late.items() if peeks or ns <= now + PERIOD_NS // 2]
         moment = Moment(
             self._native, self.watcher_id, planned, has_late_requests=bool(ended or due)
         )
-        if peek and due:  # whoever held the GIL may have ended, and as soon as is usual for it
+
+        @functools.cache
+        def peeked(index: int) -> Moment:
+            # Whoever held the GIL may have ended, and as soon as is usual for it.
             recent = (request for request, _, _ in entries)
-            moment.use_peek(peek, [*recent, *(late.request for late in self._late)])
-        # One that ended in the first half of the wait may have been gone by the peek.
-        seen_ns = (planned + now) // 2 if peek else math.inf
+            return moment.with_peek(peeks[index], [*recent, *(late.request for late in self._late)])
+
         for late in due:
-            if not 0 < late.request.ended_ns <= seen_ns:
+            if (index := _middle_peek(peeks, late, moment.counters.ns)) is not None:
+                self._look_at(late, peeked(index))
+            elif not late.request.ended_ns:
                 self._look_at(late, moment)
         for late in ended:
             self._late.pop(late, None)
             self._usual.learn(late.request)
             late.finish(moment)
             self._publish(late)
-        self._counters = moment.counters
+        # What began after this round did is for the next, which must look back that far.
+        self._peeks = [peek for peek in peeks if peek.ns > now]
+        self._looks_back = moment.counters.ns - now > PERIOD_NS and not self._looks_back
+        if not self._looks_back:
+            self._counters = moment.counters
         return min([next_late_ns, *self._late.values()])
 
     @property
@@ -122,6 +138,13 @@ class OpenRequests:
                 look.start_ns += offset
             event = Looks(late.request.request_id, tuple(looks), _cores())
             self._publish_event(event, late.request)
+
+
+def _middle_peek(peeks: Sequence[Peek], late: LateRequest, now: int) -> int | None:
+    """The index of the one that best stands for the request's time since the last look at it."""
+    start, end = late.seen_ns, late.request.ended_ns or now
+    inside = (index for index, peek in enumerate(peeks) if start <= peek.ns <= end)
+    return min(inside, key=lambda index: abs(2 * peeks[index].ns - start - end), default=None)
 
 
 def _cores() -> int:

@@ -29,11 +29,11 @@ class Watcher:
 
     def __init__(self, extension: Any) -> None:
         self.takers: tuple[Callable[[Looks, Request], object], ...] = ()
-        self._native, self._open = extension, OpenRequests(extension, self._publish)
+        self._native, self._peeker = extension, extension.Peeker(extend.REQUEST)
+        self._open = OpenRequests(extension, self._peeker.take, self._publish)
         self._planned_ns: float = math.inf
         self._is_asleep = self._is_stopped = self._has_failed = False
         self._alarm, self._lock = queue.SimpleQueue[None](), threading.RLock()
-        self._peeker = extension.Peeker(extend.REQUEST)
         self._thread = OwnThread(self._serve, "ifrt-watch")
         gc.callbacks.append(extension.on_collection)
         self._stop_hearing = extend.watch_blocks(self._note)
@@ -53,8 +53,7 @@ class Watcher:
         with self._lock:
             due_ns = self._round()
             self._open.publish_all()
-            if due_ns < math.inf:  # the round has put the peeker to rest
-                self._peeker.expect_watcher(time.monotonic_ns() + PERIOD_NS)
+            if due_ns < math.inf:  # it may have taken the request that was to wake the watcher
                 self._alarm.put(None)
 
     def _note(self, request: Request) -> None:
@@ -87,16 +86,15 @@ class Watcher:
             self._is_asleep = False
 
     def _sleep(self) -> None:
+        self._peeker.expect_watcher(self._planned_ns)
         seconds = (self._planned_ns - time.monotonic_ns()) / 1e9
-        if seconds < math.inf:
-            self._peeker.expect_watcher(int(self._planned_ns))
         if seconds > 0 and not self._is_stopped:
             with contextlib.suppress(queue.Empty):
                 self._alarm.get(timeout=None if seconds == math.inf else seconds)
 
     def _round(self) -> float:
         try:
-            return self._open.round(self._planned_ns, self._peeker.take())
+            return self._open.round(self._planned_ns)
         except Exception:
             self._open.forget_all()
             has_failed, self._has_failed = self._has_failed, True
