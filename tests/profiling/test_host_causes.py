@@ -40,8 +40,10 @@ MS = 10**6
 
 @pytest.fixture
 def ledger():
+    gc.freeze()  # or a collection of what other tests have left could outlast what is planted
     with ifrt_profiling.instrument(), Ledger() as ledger:
         yield ledger
+    gc.unfreeze()
 
 
 def first_cause(why):

@@ -44,6 +44,7 @@ class LateRequest:
         self._last: Look | None = None
         self._thread: Thread | None = None  # the one that worked for it at the last look
         self._awaited: Any = None
+        self._is_loop_idle = False
         self._suspected: list[Look] = []
 
     def look(self, moment: Moment) -> None:
@@ -140,20 +141,22 @@ class LateRequest:
     def _of_task(self, awaiting: Awaiting, moment: Moment) -> Look:
         """While another task has the loop, only what follows tells if this one was kept waiting.
 
-        It was not if the loop then goes idle, and the task still awaits the same thing.
+        It was not if the loop then stays idle, and the task still awaits the same thing. One look
+        does not show that, as a loop also seems idle while it polls for what is overdue.
         """
         task, place = awaiting.task, awaiting.place
         awaited, self._awaited = self._awaited, getattr(task, "_fut_waiter", None)
         if awaited is not self._awaited:
             self._suspected = []
-        loop = moment.threads.get(self._ident)
-        if loop is not None and moment.is_loop_busy(loop, task.get_loop()):
+        loop, was_idle = moment.threads.get(self._ident), self._is_loop_idle
+        self._is_loop_idle = loop is None or not moment.is_loop_busy(loop, task.get_loop())
+        if not self._is_loop_idle:
             return self._blank({"blocked event loop": 1}, place, moment, loop)
-        if self._awaited is not None and not self._awaited.done():
+        if was_idle and self._awaited is not None and not self._awaited.done():
             for look in self._suspected:
                 look.times["awaiting"] = look.times.pop("blocked event loop")
                 look.blocker_location, look.blocker_id = "", None
-        self._suspected = []
+            self._suspected = []
         return self._blank({"awaiting": 1}, place, moment)
 
     # Both
