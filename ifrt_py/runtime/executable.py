@@ -326,6 +326,14 @@ class LoadedExecutable:
             variant.info.first_id = variant.info.first_id or 0
             note_compile("warm-up", self.name, began, client)
 
+    def _compile_alike(self, program: Program) -> "LoadedExecutable":
+        """`program` with this one's options and bound arguments, which it must take first too."""
+        client = self._shared.client
+        compilation = attrs.evolve(self._shared.compilation, program=program)
+        binding = client.call(program.name, self._bound().for_code, Variants(client, compilation))
+        shared = _Shared(client, compilation, binding.variant.info)
+        return LoadedExecutable(shared, binding, self._bound_parameters)
+
     def _bind_quietly(self, *leading_pytrees: Any, pack: bool | str) -> "LoadedExecutable":
         extend = functools.partial(self._bound().extended, pack=pack)
         call, skipped = self._shared.client.call, self._bound_parameters
@@ -358,7 +366,7 @@ class LoadedExecutable:
 
 def loaded(client: ClientState, built: Built) -> LoadedExecutable:
     """The caller's hold on what a backend has compiled."""
-    variants = Variants(client, built)
+    variants = Variants(client, built.compilation, built)
     shared = _Shared(client, built.compilation, variants.plain.info)
     return LoadedExecutable(shared, Binding(variants))
 

@@ -13,20 +13,14 @@ from ifrt_py.runtime.executable import LoadedExecutable
 class Weights:
     """Leading arguments, checked and placed through `first`, that bind to the other shapes too.
 
-    `pack` counts pytrees. If nothing is packed, only `first` warns, and only if it `warns`.
+    `pack` counts pytrees. If nothing is packed, only `first` warns.
     """
 
     def __init__(
-        self,
-        client: Client,
-        first: LoadedExecutable,
-        pytrees: Sequence[Any],
-        pack: Pack,
-        *,
-        warns: bool = True,
+        self, client: Client, first: LoadedExecutable, pytrees: Sequence[Any], pack: Pack
     ) -> None:
         self._client, self.pack = client, pack
-        self.arrays = self._bound(first, pytrees, warns=warns).bound_arrays
+        self.arrays = self._bound(first, pytrees, warns=True).bound_arrays
         self._unflatten = functools.partial(leading_pytrees, first.program, len(pytrees))
         self._copies = dict(zip(enumerate(first.input_shardings), self.arrays, strict=False))
 

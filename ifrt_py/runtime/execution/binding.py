@@ -74,6 +74,14 @@ class Binding:
         """With other bound arguments, and the same code."""
         return self._of(Binding(self.variants)._checked(leaves), self.pack)
 
+    def for_code(self, variants: Variants) -> "Binding":
+        """The same arrays, for another program that takes them first, on the same one device."""
+        other, inputs = Binding(variants), variants.packing(self.pack).inputs
+        if self.own is not None or all(layout is None for _, layout in inputs):
+            return other._of(list(self.arrays), self.pack)
+        # They are checked and placed already, so the code for unpacked weights is never compiled.
+        return Binding(variants, tuple(other._in_forms(self.arrays, self.pack)), self.pack)
+
     def _checked(self, leaves: Sequence[Any]) -> list[Any]:
         plain = Arguments(self.variants.client.backend, self.variants.plain.executable, self.arrays)
         # A packed array is checked by its type alone, so that it need not be unpacked.
@@ -89,16 +97,19 @@ class Binding:
         return [packed.get(i, checked) for i, checked in enumerate(plain.check_leading(shown))]
 
     def _of(self, checked: list[Any], pack: Pack) -> "Binding":
+        backend, plain = self.variants.client.backend, self.variants.plain.executable
+        placed = Arguments(backend, plain).on_device(self._in_forms(checked, pack))
+        return Binding(self.variants, tuple(placed), pack, plain.bind(placed, pack))
+
+    def _in_forms(self, checked: Sequence[Any], pack: Pack) -> list[Any]:
         backend, variant = self.variants.client.backend, self.variants.packing(pack)
-        forms = collections.defaultdict(list)
+        forms, arrays = collections.defaultdict(list), list(checked)
         for place, (index, layout) in enumerate(variant.inputs):
             forms[index].append((layout, variant.executable.input_placement(place)))
         for index, value in enumerate(checked):
             has_forms = isinstance(value, PackedArray) and index in forms
             if has_forms or any(layout is not None for layout, _ in forms.get(index, ())):
-                checked[index] = in_forms(backend, value, forms[index])
+                arrays[index] = in_forms(backend, value, forms[index])
             elif isinstance(value, PackedArray):
-                checked[index] = np.asarray(value)
-        placed = Arguments(backend, self.variants.plain.executable).on_device(checked)
-        own = self.variants.plain.executable.bind(placed, pack)
-        return Binding(self.variants, tuple(placed), pack, own)
+                arrays[index] = np.asarray(value)
+        return arrays

@@ -34,13 +34,24 @@ class Variant:
 
 
 class Variants:
-    """It has at most one for each `Pack`, and each is compiled once."""
+    """It has at most one for each `Pack`, and each is compiled once, when it is first needed.
 
-    def __init__(self, client: ClientState, built: compiler.Built) -> None:
-        self.client, self._saved = client, built.packed
-        self.plain = self._variant(built, ())
-        self._made = {Pack(): self.plain}
+    Args:
+        compilation: That of the program as it is.
+        built: Its code, if that is there already.
+    """
+
+    def __init__(
+        self, client: ClientState, compilation: Compilation, built: compiler.Built | None = None
+    ) -> None:
+        self.client, self._compilation = client, compilation
+        self._saved = {} if built is None else built.packed
+        self._made = {} if built is None else {Pack(): self._variant(built, ())}
         self._compiling = threading.RLock()
+
+    @property
+    def plain(self) -> Variant:
+        return self.packing(Pack())
 
     def packing(self, pack: Pack) -> Variant:
         """The code for that packing."""
@@ -53,7 +64,7 @@ class Variants:
                         kind = "compile"
                         self._made[pack], kind = self._compile(pack)
             finally:
-                note_compile(kind, self.plain.info.name, began, self.client)
+                note_compile(kind, self._compilation.program.name, began, self.client)
         return self._made[pack]
 
     def to_archive(self) -> Archive:
@@ -66,7 +77,10 @@ class Variants:
         return saving.to_archive(self.plain.compilation, self.plain.executable, packed)
 
     def _compile(self, pack: Pack) -> tuple[Variant, CompileKind]:
-        plain = self.plain.compilation
+        plain = self._compilation
+        if not pack.inputs:
+            built = compiler.build(plain, {})
+            return self._variant(built, ()), built.kind
         backend, program = plain.backend, plain.program
         failure = f"{program.name}: backend {backend.name!r} could not pack its weights"
         narrow = [pack.narrow] if pack.narrow in backend.narrow_packings else []
@@ -76,10 +90,8 @@ class Variants:
             why = f"backend {backend.name!r} packs no weights"
             packing = Packing.nothing(dict.fromkeys(range(pack.inputs), why))
         if not packing.source:
-            as_they_are = tuple((index, None) for index in range(pack.inputs))
-            return attrs.evolve(
-                self.plain, inputs=as_they_are, unpacked=packing.unpacked
-            ), "compile"
+            inputs = tuple((index, None) for index in range(pack.inputs))
+            return attrs.evolve(self.plain, inputs=inputs, unpacked=packing.unpacked), "compile"
         built = compiler.build(plain.packed(packing, pack.inputs), self._saved)
         return attrs.evolve(
             self._variant(built, packing.inputs), unpacked=packing.unpacked

@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from ifrt_py.core import custom_calls
-from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import Error
 from ifrt_py.core.program import Program
-from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable, remembered
 from ifrt_py.serving.engine.generation import greedy
-from ifrt_py.serving.engine.programs import Programs, Shape
+from ifrt_py.serving.engine.model import Shape
+from ifrt_py.serving.engine.programs import Programs
 from ifrt_py.serving.engine.sizes import round_up
 from ifrt_py.serving.isolation import comparing, probes
 from ifrt_py.serving.isolation.cuts import cut_out
@@ -34,75 +33,85 @@ from ifrt_py.serving.padded import Padded
 _NARROW_ROUNDING = 0.05
 
 
-def why_alone(
-    programs: Programs, client: Client, weights: Any, options: CompileOptions | None
-) -> str | None:
+def why_alone(programs: Programs, before_trace: Callable[[], None] = lambda: None) -> str | None:
     """What keeps a step from being shown to treat its slots apart, if anything.
 
     Neighbours choose a step's `length` too, so it must not matter either.
     """
-    problem = functools.cache(lambda: _problem(programs, client, weights, options))
+    problem = functools.cache(lambda: _problem(programs, before_trace))
     is_shown = programs.sizes.slots[-1] == 1 or _holds(
-        "step", programs, options, lambda: not problem()
+        "rows", ["step"], programs, lambda: not problem()
     )
     return None if is_shown else problem()
 
 
-def reads_alike_in_any_chunks(programs: Programs, options: CompileOptions | None) -> bool:
+def reads_alike_in_any_chunks(programs: Programs) -> bool:
     """Whether a made-up prompt gives the same token and state in chunks of each size.
 
     Only then may the streams that wait for a chunk have a say in its size.
     """
     if len(programs.sizes.chunk) == 1 or programs.sizes.slots[-1] == 1:
         return True
-    return _holds("prefill", programs, options, lambda: _passes(_reads_alike, programs))
+    return _passes(_reads_alike, ["prefill"], programs)
 
 
-def keeps_its_past(programs: Programs, options: CompileOptions | None) -> bool:
+def keeps_its_past(programs: Programs) -> bool:
     """Whether, in a trial, the state up to a position is that of the tokens up to there."""
-    return _holds("prefixes", programs, options, lambda: _passes(_keeps_its_past, programs))
+    return _passes(_keeps_its_past, ["prefill"], programs)
 
 
-def _passes(trial: Callable[[Programs], bool], programs: Programs) -> bool:
-    try:
-        return trial(programs)
-    except Error:  # a model may well fail on a made-up prompt, which then shows nothing
-        return False
+def steps_as_it_reads(programs: Programs) -> bool:
+    """Whether, in a trial, steps leave the state that a prefill of the same tokens does."""
+    return _passes(_steps_as_it_reads, ["prefill", "step", "keep"], programs)
 
 
-def _holds(
-    kind: str, programs: Programs, options: CompileOptions | None, check: Callable[[], bool]
-) -> bool:
-    """A cache keeps that the programs of this kind have passed, which spares tracing them anew."""
-    kinds = ("prefill", "step", "keep") if kind == "prefixes" else (kind,)
+def _passes(trial: Callable[[Programs], bool], kinds: list[str], programs: Programs) -> bool:
+    def check() -> bool:
+        try:
+            return trial(programs)
+        except Error:  # a model may well fail on a made-up prompt, which then shows nothing
+            return False
+
+    return _holds(trial.__name__, kinds, programs, check)
+
+
+def _holds(question: str, kinds: list[str], programs: Programs, check: Callable[[], bool]) -> bool:
+    """A cache keeps that the programs of these kinds have passed, which spares the check."""
     own = {shape: exe.program for shape, exe in programs.executables.items() if shape.kind in kinds}
     if any(custom_calls.others(program.custom_calls) for program in own.values()):
         return check()  # as no fingerprint covers a callback's code
 
     def name() -> str:
         return verdict_name(
+            question,
             [(shape, p.fingerprint) for shape, p in own.items()],
-            [programs.state.leaves, programs.pack.narrow],
+            [programs.model.state.leaves, programs.pack.narrow],
         )
 
-    return bool(remembered(options, name, lambda: check() or None))
+    return bool(remembered(programs.options, name, lambda: check() or None))
 
 
-def _problem(
-    programs: Programs, client: Client, weights: Any, options: CompileOptions | None
-) -> str | None:
-    sizes, leaves = programs.sizes, jax.tree.leaves(weights)
-    traced = functools.cache(functools.partial(programs.bare_step, weights))
-    compiled = functools.cache(lambda *shape: client.compile(traced(*shape), options).bind(weights))
+def _problem(programs: Programs, before_trace: Callable[[], None]) -> str | None:
+    sizes, leaves = programs.sizes, jax.tree.leaves(programs.weights)
+
+    @functools.cache
+    def traced(rows: int, length: int) -> Program:
+        before_trace()
+        return programs.model.bare_step(rows, length)
+
+    @functools.cache
+    def compiled(rows: int, length: int) -> LoadedExecutable:
+        step = programs.client.compile(traced(rows, length), programs.options)
+        return step.bind(programs.weights)
 
     def program(given: Sizes) -> Program:
         return traced(given["rows"], given["length"])
 
     def execute(given: Sizes, args: list[Any]) -> Sequence[Any]:
-        step: LoadedExecutable = compiled(given["rows"], given["length"])
+        step = compiled(given["rows"], given["length"])
         return step.execute(args[len(leaves) :]).wait()
 
-    state, row = programs.state.leaves, Padded(["rows"], np.int32)
+    state, row = programs.model.state.leaves, Padded(["rows"], np.int32)
     base = {"slots": sizes.slots[-1], "context": sizes.context[-1], "length": sizes.context[0]}
     subject = Subject(
         traced(sizes.slots[0], sizes.context[0]),
@@ -138,33 +147,48 @@ def _reads_alike(programs: Programs) -> bool:
 
 
 def _keeps_its_past(programs: Programs) -> bool:
-    """A chunk of a prompt is read by itself, with what follows it, and token by token."""
-    sizes, run = programs.sizes, programs.executables
-    count = min(sizes.chunk[0], sizes.context[-1] - 1)
-    prompt = _made_up(programs, min(max(2 * count, sizes.chunk[-1]), sizes.context[-1]))
-    alone = _cut(programs, _read(programs, prompt[:count], sizes.chunk[0])[1], count)
-    for size in (sizes.chunk[0], sizes.chunk[-1]):
+    """A chunk of a prompt is read by itself, and with what follows it."""
+    prompt, count, alone = _first_chunk(programs)
+    for size in {programs.sizes.chunk[0], programs.sizes.chunk[-1]}:
         whole = _read(programs, prompt[: len(prompt) // size * size], size)[1]
         if not _are_alike(programs, alone, _cut(programs, whole, count)):
             return False
+    return True
+
+
+def _steps_as_it_reads(programs: Programs) -> bool:
+    sizes, run = programs.sizes, programs.executables
+    prompt, count, alone = _first_chunk(programs)
     first = _read(programs, prompt[:1], sizes.chunk[0])[1]
-    every = run[Shape("insert")].execute([0, 0, *first, *programs.initial(of_prompt=False)]).wait()
+    every = (
+        run[Shape("insert")]
+        .execute([0, 0, *first, *programs.model.initial(of_prompt=False)])
+        .wait()
+    )
     rows, latest = sizes.slots[0], np.zeros(sizes.slots[-1], np.int32)
     for position in range(1, len(prompt[: count + 1])):
         step = run[Shape("step", round_up(sizes.context, position + 1), rows)]
         latest[0], positions = prompt[position], np.array([position, *[0] * (rows - 1)], np.int32)
         _, *every = step.execute([positions, *greedy(rows), latest, *every[1:]]).wait()
-    stepped = run[Shape("keep", round_up(sizes.context, count))].execute([0, *every]).wait()
+    stepped = run[Shape("keep", round_up(programs.kept_lengths, count))].execute([0, *every]).wait()
     return _are_alike(programs, alone, _cut(programs, stepped, count))
 
 
+def _first_chunk(programs: Programs) -> tuple[Any, int, list[Any]]:
+    """A prompt, how many of its tokens make a smallest chunk, and the state of only those."""
+    sizes = programs.sizes
+    count = min(sizes.chunk[0], sizes.context[-1] - 1)
+    prompt = _made_up(programs, min(max(2 * count, sizes.chunk[-1]), sizes.context[-1]))
+    return prompt, count, _cut(programs, _read(programs, prompt[:count], sizes.chunk[0])[1], count)
+
+
 def _made_up(programs: Programs, count: int) -> Any:
-    return np.random.default_rng(0).integers(programs.vocabulary, size=count, dtype=np.int32)
+    return np.random.default_rng(0).integers(programs.model.vocabulary, size=count, dtype=np.int32)
 
 
 def _read(programs: Programs, prompt: Any, size: int) -> tuple[Any, list[Any]]:
     """The token and the state after a prompt, in chunks of one size."""
-    sizes, state = programs.sizes, programs.initial(of_prompt=True)
+    sizes, state = programs.sizes, programs.model.initial(of_prompt=True)
     for start in range(0, len(prompt), size):
         real, end = prompt[start : start + size], min(start + size, sizes.context[-1])
         prefill = programs.executables[Shape("prefill", round_up(sizes.context, end), size)]
@@ -176,7 +200,7 @@ def _read(programs: Programs, prompt: Any, size: int) -> tuple[Any, list[Any]]:
 def _cut(programs: Programs, state: Sequence[Any], count: int) -> list[Any]:
     in_use = (
         tuple(slice(count if name == "context" else None) for name in leaf.shape)
-        for leaf in programs.state.leaves
+        for leaf in programs.model.state.leaves
     )
     return [part.copy() for part in map(cut_out, map(np.asarray, state), in_use)]
 

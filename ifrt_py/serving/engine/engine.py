@@ -1,23 +1,19 @@
 """Generates tokens for many requests at once, which join and leave between steps."""
 
-import functools
 import numbers
 import secrets
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import attrs
 import numpy as np
 
+from ifrt_py.backend import Pack
 from ifrt_py.core import checks
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.errors import InvalidArgumentError
-from ifrt_py.core.events import STARTUP_KEY
 from ifrt_py.core.execute_options import ExecuteOptions
 from ifrt_py.runtime.client import Client
-from ifrt_py.runtime.request import request
 from ifrt_py.serving.admission.admission import Admission
 from ifrt_py.serving.admission.fair_share import FairShare, checked_fair
 from ifrt_py.serving.admission.lifetime import ClosedByWith, Lifetime
@@ -27,18 +23,15 @@ from ifrt_py.serving.engine.prefixes import PrefixCache, Prefixes
 from ifrt_py.serving.engine.scheduler import SlotScheduler
 from ifrt_py.serving.engine.sizes import Sizes
 from ifrt_py.serving.engine.stream import Stream
+from ifrt_py.serving.padded import Padded
 
 _LARGEST = 3e38  # about that of float32
-_NO_PREFIXES = (
-    "the engine reuses no prefix, as in a trial the state at a position depended on later tokens, "
-    "or on whether prefill or step had read them"
-)
 
 
 class Engine(ClosedByWith):
     """Continuous batching of a stateful model. All methods are thread-safe.
 
-    It compiles every size, and takes all its memory, when it is made. As a context manager, plain
+    By default it compiles every size when it is made. As a context manager, plain
     or asynchronous, it closes at the end of the block: it drains, or cancels if the block raised.
 
     Args:
@@ -61,6 +54,8 @@ class Engine(ClosedByWith):
             there, and is left unused, with a warning, if a trial shows otherwise.
         options: For each compile. With a `cache`, later starts are quicker.
         progress: As for `Buckets`.
+        background: Compiles only the few sizes with which any request can run, and the others on
+            a thread of its own while it serves. That thread calls the functions, and `progress`.
         unchecked: Takes your word that a step treats its slots apart, and that its `length` changes
             no result. Otherwise, unless that is shown, streams run one at a time, with a warning.
     """
@@ -80,52 +75,38 @@ class Engine(ClosedByWith):
         prefixes: PrefixCache | None = None,
         options: CompileOptions | None = None,
         progress: Progress | None = None,
+        background: bool = False,
         unchecked: bool = False,
     ) -> None:
         # These import jax.
-        from ifrt_py.serving.engine.checks import (
-            keeps_its_past,
-            reads_alike_in_any_chunks,
-            why_alone,
-        )
+        from ifrt_py.serving.engine.model import Model
         from ifrt_py.serving.engine.programs import Programs
         from ifrt_py.serving.engine.runner import Runner
+        from ifrt_py.serving.engine.startup import Startup
 
-        progress = checked_progress(client, progress)
-        max_waiting, self._sizes = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
-        fair = checked_fair(fair)
-        is_checked = not checks.flag("unchecked", unchecked)
-        if not isinstance(prefixes, PrefixCache | None):
-            raise InvalidArgumentError(
-                f"prefixes should be a serving.PrefixCache(), got {prefixes!r}"
-            )
-        model = prefill, step, state
-        programs = Programs(*model, self._sizes, pack, keeps_prefixes=prefixes is not None)
-        with request("engine start", **{STARTUP_KEY: True}):
-            programs.compile(client, weights, options, progress)
-            if is_checked and (problem := why_alone(programs, client, weights, options)):
-                message = f"the engine runs one stream at a time, as {problem}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-                self._sizes = attrs.evolve(self._sizes, slots=[1])
-                programs = Programs(*model, self._sizes, pack, keeps_prefixes=prefixes is not None)
-                programs.compile(client, weights, options, progress)
-            self._sample = sample = next(iter(programs.executables.values()))
-            self._admission = Admission[Generation](
-                sample, self._sizes.slots[-1], max_waiting, fair
-            )
-            self._scheduler = SlotScheduler(self._admission)
-            put = functools.partial(client.put, where=sample.devices[0])
-            runner = Runner(
-                programs, self._scheduler, put, Prefixes(prefixes) if prefixes else None
-            )
-            runner.warm_up()
-            if is_checked and prefixes is not None and not keeps_its_past(programs, options):
-                warnings.warn(_NO_PREFIXES, RuntimeWarning, stacklevel=2)
-                runner.prefixes = None
-            if is_checked:
-                runner.may_shorten_chunks = reads_alike_in_any_chunks(programs, options)
-        self._vocabulary = programs.vocabulary
-        self._lifetime = Lifetime(self, self._admission, "ifrt-engine", runner.run)
+        progress, fair = checked_progress(client, progress), checked_fair(fair)
+        max_waiting, wanted = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
+        first = wanted.fewest if checks.flag("background", background) else wanted
+        packing = Pack().extended(1, True if pack is None else pack)
+        model = Model(weights, prefill, step, state, wanted.slots[-1], wanted.context[-1])
+        _check_prefixes(prefixes, model.state.leaves)
+        kept_lengths = wanted.context if prefixes else ()
+        programs = Programs(client, model, options, packing, wanted, kept_lengths)
+        startup = Startup(programs, progress, is_checked=not checks.flag("unchecked", unchecked))
+        ready = startup.first(first, weights, warns=pack is not None)
+
+        self._sizes, self._sample = ready.programs.sizes, ready.programs.sample
+        self._vocabulary, self._is_compiled = ready.programs.model.vocabulary, startup.is_over
+        slots = self._sizes.slots[-1]
+        self._admission = Admission[Generation](self._sample, slots, max_waiting, fair)
+        self._scheduler = SlotScheduler(self._admission)
+        runner = Runner(ready, self._scheduler, Prefixes(prefixes) if prefixes else None)
+
+        def work() -> None:
+            with startup.finishing(ready, runner.offer):
+                runner.run()
+
+        self._lifetime = Lifetime(self, self._admission, "ifrt-engine", work)
 
     def generate(
         self,
@@ -187,6 +168,10 @@ class Engine(ClosedByWith):
             raise
         return stream
 
+    def wait_until_compiled(self, timeout: float | None = None) -> bool:
+        """Waits for what it compiles in the background. False if `timeout` seconds pass first."""
+        return self._is_compiled.wait(timeout and checks.seconds("timeout", timeout))
+
     @property
     def waiting(self) -> int:
         """How many requests wait for a slot."""
@@ -238,6 +223,16 @@ class Engine(ClosedByWith):
                 f"limit is {context} tokens; shorten the prompt, or ask for fewer"
             )
         return context - prompt if max_tokens is None else wanted
+
+
+def _check_prefixes(prefixes: object, state: Iterable[Padded]) -> None:
+    if not isinstance(prefixes, PrefixCache | None):
+        raise InvalidArgumentError(f"prefixes should be a serving.PrefixCache(), got {prefixes!r}")
+    if prefixes and (lacking := [array for array in state if "context" not in array.shape]):
+        raise InvalidArgumentError(
+            f'a prefix is cut out along "context", and the state has {lacking[0]!r}; '
+            "leave prefixes out for this model"
+        )
 
 
 def _stop_tokens(stop: Iterable[int]) -> frozenset[int]:

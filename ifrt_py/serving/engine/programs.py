@@ -1,205 +1,106 @@
-"""Compiles everything that an engine will run."""
+"""The executables of an engine."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+import attrs
 
 from ifrt_py.backend import Pack
 from ifrt_py.core.compile_options import CompileOptions
-from ifrt_py.core.errors import InvalidArgumentError
 from ifrt_py.core.program import Program
+from ifrt_py.core.pytrees import leading_pytrees
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.compiling import Compile, Progress, compile_in_parallel
-from ifrt_py.serving.engine.generation import greedy
-from ifrt_py.serving.engine.sampling import next_tokens
+from ifrt_py.serving.engine.device_state import DeviceState
+from ifrt_py.serving.engine.model import Model, Shape
 from ifrt_py.serving.engine.sizes import Sizes
-from ifrt_py.serving.engine.state import StateShape
-from ifrt_py.serving.weights import Weights
-
-_NUMBER = np.zeros((), np.int32)
 
 
-class Shape(NamedTuple):
-    """Names a program. `size` counts the tokens of a chunk, or the rows of a step.
-
-    Those that copy whole slots have no `length`.
-    """
-
-    kind: Literal["prefill", "step", "clear", "insert", "move", "wipe", "keep", "reuse"]
-    length: int = 0
-    size: int = 1
-
-
+@attrs.frozen
 class Programs:
-    """A prompt is read into a state of one slot, which is cleared first, and then inserted into the
-    state of all slots. A move fills the gap that a request leaves there. A slot that is left empty
-    is wiped before a step has it as a row of padding. With a cache of prefixes, a slot is
-    kept when its request ends, and a later prompt's state may reuse it in place of being cleared.
-
-    That state comes with each slot's latest token, so a step needs nothing from the one before,
-    and with the tokens that the slot has generated, for the penalties.
-    Each program takes its state last, donated, and gives it back last. `keep` only reads it.
+    """What is compiled of a model. With it, an engine can serve any request.
 
     Attributes:
-        vocabulary: The number of logits.
+        sizes: Those of its steps and prefills.
+        kept_lengths: Those at which it can keep and reuse a prefix, if at any.
     """
 
-    def __init__(
-        self,
-        prefill: Callable[..., Any],
-        step: Callable[..., Any],
-        state: Any,
-        sizes: Sizes,
-        pack: bool | str | None = None,
-        *,
-        keeps_prefixes: bool = False,
-    ) -> None:
-        self.sizes, self.state = sizes, StateShape(state, sizes.context[-1])
-        self.pack = Pack().extended(1, True if pack is None else pack)
-        self._warns, self._keeps_prefixes = pack is not None, keeps_prefixes
-        if keeps_prefixes and (
-            lacking := [a for a in self.state.leaves if "context" not in a.shape]
-        ):
-            raise InvalidArgumentError(
-                f'a prefix is cut out along "context", and the state has {lacking[0]!r}; '
-                "leave prefixes out for this model"
-            )
-        self.executables: dict[Shape, LoadedExecutable] = {}
-        self.vocabulary = 0
-        self._prefill, self._step = prefill, step
+    client: Client
+    model: Model
+    options: CompileOptions | None
+    pack: Pack
+    sizes: Sizes
+    kept_lengths: Sequence[int]
+    executables: Mapping[Shape, LoadedExecutable] = attrs.Factory(dict)
 
-    def compile(
-        self, client: Client, weights: Any, options: CompileOptions | None, progress: Progress
-    ) -> None:
-        """Traces and binds on this thread, whose JAX settings apply, while another compiles."""
-        shapes = list(self._shapes())
-        shared: Weights | None = None
+    @property
+    def shapes(self) -> list[Shape]:
+        """The first takes the weights."""
+        return list(_shapes(self.sizes, self.kept_lengths))
+
+    @property
+    def sample(self) -> LoadedExecutable:
+        """One that has the weights."""
+        return next(iter(self.executables.values()))
+
+    @property
+    def weights(self) -> Any:
+        """Their pytree, on the device."""
+        return leading_pytrees(self.sample.program, 1, self.sample.bound_arrays)[0]
+
+    def new_state(self, *, of_prompt: bool) -> DeviceState:
+        """For a prompt, or for all slots."""
+        put = functools.partial(self.client.put, where=self.sample.devices[0])
+        return DeviceState(lambda: put(self.model.initial(of_prompt=of_prompt)))
+
+    def for_one_slot(self) -> "Programs":
+        """With nothing compiled."""
+        model, sizes = self.model.for_one_slot(), attrs.evolve(self.sizes, slots=[1])
+        return attrs.evolve(self, model=model, sizes=sizes, executables={})
+
+    def with_weights(self, weights: Any, *, warns: bool) -> "Programs":
+        """With its first executable, whose weights all others will share."""
+        shape = self.shapes[0]
+        plain = self.client.compile(self.model.program(shape), self.options)
+        bind = plain.bind if warns else plain._bind_quietly
+        return attrs.evolve(self, executables={shape: bind(weights, pack=self.pack.argument)})
+
+    def completed(self, progress: Progress) -> "Programs":
+        """With all `shapes`. It traces on this thread, whose JAX settings apply."""
+        made, total = dict(self.executables), len(self.shapes)
+        latest = [exe for shape, exe in made.items() if shape.takes_weights][-1]
+
+        def with_weights(program: Program) -> LoadedExecutable:
+            nonlocal latest  # as it may add a layout to a weight, which later ones can share
+            latest = latest._compile_alike(program)
+            return latest
 
         def trace(shape: Shape) -> Compile:
-            return functools.partial(client.compile, self._trace(shape, weights), options)
+            program = self.model.program(shape)
+            if shape.takes_weights:
+                return functools.partial(with_weights, program)
+            return functools.partial(self.client.compile, program, self.options)
 
-        def take(shape: Shape, executable: LoadedExecutable) -> None:
-            nonlocal shared
-            if shape.kind in ("prefill", "step"):
-                shared = shared or Weights(
-                    client, executable, [weights], self.pack, warns=self._warns
-                )
-                executable = shared.bind(executable)
-            self.executables[shape] = executable
-
-        # Binding compiles too, so one other thread is enough.
-        compile_in_parallel(shapes, trace, take, progress, threads=1, ahead=len(shapes))
-
-    def initial(self, *, of_prompt: bool) -> list[Any]:
-        """The flat state for a prompt, or that of all slots."""
-        slots = self.sizes.slots[-1]
-        if of_prompt:
-            return self.state.initial(1)
-        return [*self._no_tokens(), *self.state.initial(slots)]
-
-    def _no_tokens(self) -> tuple[Any, Any]:
-        """Each slot's latest token; and by position those that it has generated, or else -1."""
-        slots, context = self.sizes.slots[-1], self.sizes.context[-1]
-        return np.zeros(slots, np.int32), np.full((slots, context), -1, np.int32)
-
-    def _shapes(self) -> Iterator[Shape]:
-        for length in self.sizes.context:
-            yield from (Shape("step", length, rows) for rows in self.sizes.slots)
-            yield from (Shape("prefill", length, n) for n in self.sizes.chunk if n <= length)
-            if self._keeps_prefixes:
-                yield from (Shape("keep", length), Shape("reuse", length))
-        yield from (Shape("clear"), Shape("insert"))
-        if self.sizes.slots[-1] > 1:
-            yield from (Shape("move"), Shape("wipe"))
-
-    def _trace(self, shape: Shape, weights: Any) -> Program:
-        slots, ints = self.sizes.slots[-1], np.zeros(shape.size, np.int32)
-        one, every = self.state.example(1), (*self._no_tokens(), self.state.example(slots))
-        rows = shape.size if shape.kind == "step" else 1
-        sampling = greedy(rows)
-        kinds: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
-            "prefill": (self._prefilled, (weights, ints, _NUMBER, _NUMBER, *sampling, one)),
-            "step": (self._stepped, (weights, ints, *sampling, every)),
-            "clear": (lambda state: self.state.cleared(state, 0), (one,)),
-            "insert": (self._inserted, (_NUMBER, _NUMBER, one, every)),
-            "move": (self._moved, (_NUMBER, _NUMBER, every)),
-            "wipe": (self._wiped, (_NUMBER, every)),
-            "keep": (self._kept, (_NUMBER, every)),
-            "reuse": (self._reused, (_NUMBER, self.state.initial(1, shape.length), one)),
-        }
-        method, examples = kinds[shape.kind]
-
-        def named(*args: Any) -> Any:
-            return method(*args, length=shape.length) if shape.length else method(*args)
-
-        named.__name__ = shape.kind
-        donated = () if shape.kind == "keep" else len(examples) - 1
-        return Program.from_jax(named, *examples, donate_argnums=donated)
-
-    def bare_step(self, weights: Any, rows: int, length: int) -> Program:
-        """The model's own step, from its weights, state, tokens and positions."""
-        state, ints = self.state.example(self.sizes.slots[-1]), np.zeros(rows, np.int32)
-
-        def step(*args: Any) -> Any:
-            return self._step(*args, length)
-
-        return Program.from_jax(step, weights, state, ints, ints)
-
-    def _prefilled(self, weights: Any, tokens: Any, *rest: Any, length: int) -> Any:
-        start, count, seeds, settings, state = rest
-        answer = self._prefill(weights, state, tokens, start, count, length)
-        logits, state = self._checked("prefill", answer, state, ())
-        return next_tokens(logits[None], (start + count)[None], seeds, settings), state
-
-    def _stepped(self, weights: Any, positions: Any, *rest: Any, length: int) -> Any:
-        seeds, settings, (latest, made, state) = rest
-        rows = len(positions)
-        answer = self._step(weights, state, latest[:rows], positions, length)
-        logits, state = self._checked("step", answer, state, positions.shape)
-        made = made.at[jnp.arange(rows), positions].set(latest[:rows])
-        tokens = next_tokens(logits, positions + 1, seeds, settings, made[:rows, :length])
-        fed_back = jnp.where(positions > 0, jnp.maximum(tokens, 0), 0)  # only padding is at 0
-        return tokens, (latest.at[:rows].set(fed_back), made, state)
-
-    def _inserted(self, slot: Any, token: Any, one: Any, every: Any) -> Any:
-        latest, made, state = every
-        parts = self.state.read(one, 0)
-        state = self.state.written(state, slot, parts)
-        return latest.at[slot].set(token), made.at[slot].set(-1), state
-
-    def _moved(self, slot: Any, source: Any, every: Any) -> Any:
-        latest, made, state = every
-        # Or XLA would read and write in one loop, for which it copies the whole state.
-        parts = jax.lax.optimization_barrier(self.state.read(state, source))
-        state = self.state.written(state, slot, parts)
-        return latest.at[slot].set(latest[source]), made.at[slot].set(made[source]), state
-
-    def _wiped(self, slot: Any, every: Any) -> Any:
-        latest, made, state = every
-        return latest.at[slot].set(0), made.at[slot].set(-1), self.state.cleared(state, slot)
-
-    def _kept(self, slot: Any, every: Any, *, length: int) -> Any:
-        return self.state.read(every[-1], slot, length)
-
-    def _reused(self, count: Any, parts: Any, one: Any, *, length: int) -> Any:
-        return self.state.begun_with(one, parts, count)
-
-    def _checked(self, name: str, answer: Any, state: Any, rows: tuple[int, ...]) -> Any:
-        def types(tree: Any) -> Any:
-            return jax.tree.map(lambda array: f"{array.dtype}{list(array.shape)}", tree)
-
-        is_pair = isinstance(answer, tuple) and len(answer) == 2 and hasattr(answer[0], "shape")
-        if is_pair and answer[0].ndim == len(rows) + 1:
-            self.vocabulary = self.vocabulary or answer[0].shape[-1]
-            if answer[0].shape == (*rows, self.vocabulary) and types(answer[1]) == types(state):
-                return answer
-        logits = [*rows, self.vocabulary or "vocabulary"]
-        raise InvalidArgumentError(
-            f"{name} should return logits of the shape {logits} and the state {types(state)}, "
-            f"got {types(answer)}"
+        missing = [shape for shape in self.shapes if shape not in made]
+        compile_in_parallel(
+            missing,
+            trace,
+            made.__setitem__,
+            lambda *_: progress(len(made), total),
+            threads=1,
+            ahead=4,
         )
+        return attrs.evolve(self, executables=made)
+
+
+def _shapes(sizes: Sizes, kept_lengths: Sequence[int]) -> Iterator[Shape]:
+    for length in sizes.context:
+        yield from (Shape("step", length, rows) for rows in sizes.slots)
+        yield from (Shape("prefill", length, n) for n in sizes.chunk if n <= length)
+    for length in kept_lengths:
+        yield from (Shape("keep", length), Shape("reuse", length))
+    yield from (Shape("clear"), Shape("insert"))
+    if sizes.slots[-1] > 1:
+        yield from (Shape("move"), Shape("wipe"))

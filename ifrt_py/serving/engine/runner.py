@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,11 @@ from ifrt_py.runtime.result import ExecuteResult
 from ifrt_py.serving.admission.queued_request import Stage, shared_failures
 from ifrt_py.serving.engine.device_state import DeviceState
 from ifrt_py.serving.engine.generation import Generation, greedy
+from ifrt_py.serving.engine.model import Shape
 from ifrt_py.serving.engine.prefixes import Prefix, Prefixes
-from ifrt_py.serving.engine.programs import Programs, Shape
 from ifrt_py.serving.engine.scheduler import SlotScheduler
 from ifrt_py.serving.engine.sizes import round_up
+from ifrt_py.serving.engine.startup import Ready
 
 # While others stream, a chunk may take as long as this many steps, unless it is the smallest.
 LONGEST_STALL = 2
@@ -39,44 +40,33 @@ class Runner:
 
     Attributes:
         streaming: The generations that are past their prompts. Each is in the slot of its index.
-        may_shorten_chunks: Whether a prompt is read in smaller chunks while others stream.
-        prefixes: The cache, if it has one.
     """
 
-    def __init__(
-        self,
-        programs: Programs,
-        scheduler: SlotScheduler,
-        put: Callable[[Any], Any],
-        prefixes: Prefixes | None,
-    ) -> None:
-        self.prefixes = prefixes
-        self._programs, self._scheduler, self._sizes = programs, scheduler, programs.sizes
-        self._prompt = DeviceState(lambda: put(programs.initial(of_prompt=True)))
-        self._slots = DeviceState(lambda: put(programs.initial(of_prompt=False)))
+    def __init__(self, ready: Ready, scheduler: SlotScheduler, prefixes: Prefixes | None) -> None:
+        self._prefixes, self._scheduler = prefixes, scheduler
+        self._prompt = ready.programs.new_state(of_prompt=True)
+        self._slots = ready.programs.new_state(of_prompt=False)
         self.streaming: list[Generation] = []
-        self.may_shorten_chunks = True
         self._reading: Generation | None = None
         self._launched = collections.deque[_Launched]()
         self._seconds: dict[Shape, float] = {}
         self._last_step: Shape | None = None
         self._is_prompts_turn = True
         self._free_since = 0.0
-
-    def warm_up(self) -> None:
-        """Runs each program, so that no request pays for a first run, and times the chunks."""
-        for shape, executable in self._programs.executables.items():
-            state = self._state_of(shape)
-            given = [*(self._prompt.arrays if shape.kind == "insert" else ()), *state.arrays]
-            zeros = [np.zeros(spec.shape, spec.dtype) for spec in executable.inputs[: -len(given)]]
-            began = time.monotonic()
-            outputs = executable.execute([*zeros, *given]).wait()
-            if shape.kind != "keep":
-                state.replace(outputs)
-            self._seconds[shape] = time.monotonic() - began
+        self._offered = collections.deque[Ready]()
+        self._take(ready)
         for state in self._prompt, self._slots:
-            state.lose()
             state.arrays[0].block_until_ready()
+
+    def offer(self, ready: Ready) -> None:
+        """From any thread: more programs, which it uses from its next turn on."""
+        self._offered.append(ready)
+
+    def _take(self, ready: Ready) -> None:
+        self._programs, self._sizes = ready.programs, ready.programs.sizes
+        self._may_shorten_chunks = ready.may_shorten_chunks
+        self._prefixes = self._prefixes if ready.reuses_prefixes else None
+        self._seconds |= ready.seconds
 
     def run(self) -> None:
         """Serves until the admission is closed and empty, and then frees the states."""
@@ -84,13 +74,15 @@ class Runner:
             self._scheduler.cancel_dropped()
         self._prompt.lose()
         self._slots.lose()
-        self.prefixes = None
+        self._prefixes = None
 
     def _advance(self) -> bool:
         """Launches something or waits for something. False if there was neither."""
         try:
+            if self._offered:
+                self._take(self._offered.pop())
             self._fill_gaps()
-            is_busy = sum(each.shape.kind in ("prefill", "step") for each in self._launched)
+            is_busy = sum(each.shape.takes_weights for each in self._launched)
             if is_busy < _IN_FLIGHT and self._launch_next():
                 return True
             if not self._launched:
@@ -151,13 +143,13 @@ class Runner:
 
     def _reuse(self, generation: Generation) -> bool:
         """Its last token is always read, for the logits. Chunks begin where they always could."""
-        if self.prefixes is None:
+        if self._prefixes is None:
             return False
-        tenant = self.prefixes.tenant_of(generation.request.custom_options)
-        prefix, count = self.prefixes.find(tenant, generation.params.prompt[:-1])
+        tenant = self._prefixes.tenant_of(generation.request.custom_options)
+        prefix, count = self._prefixes.find(tenant, generation.params.prompt[:-1])
         if prefix is None or not (count := count - count % self._sizes.chunk[0]):
             return False
-        self.prefixes.note_used(prefix)
+        self._prefixes.note_used(prefix)
         generation.position = generation.reused = count
         counters = {**_PROMPT, REUSED_TOKENS_COUNTER: count}
         self._launch(Shape("reuse", prefix.length), [generation], [count, *prefix.arrays], counters)
@@ -165,22 +157,22 @@ class Runner:
 
     def _keep(self, slot: int) -> None:
         """Copies a slot for the cache, unless that has its tokens or could not hold them."""
-        generation, prefixes = self.streaming[slot], self.prefixes
+        generation, prefixes = self.streaming[slot], self._prefixes
         count = generation.position - generation.position % self._sizes.chunk[0]
         if prefixes is None or generation.has_failed:
             return
-        length = round_up(self._sizes.context, count)
-        copy = self._prefix_of(generation, length, self._programs.state.initial(1, length))
+        length = round_up(self._programs.kept_lengths, count)
+        copy = self._prefix_of(generation, length, self._programs.model.state.specs(1, length))
         if prefixes.find(copy.tenant, copy.tokens)[1] < count and copy.size <= prefixes.max_bytes:
             self._launch(Shape("keep", length), [generation], [slot], {})
 
     def _prefix_of(self, generation: Generation, length: int, arrays: list[Any]) -> Prefix:
         """Its tokens are all known only once the steps before the copy have ended."""
-        assert self.prefixes is not None
+        assert self._prefixes is not None
         known = np.append(generation.params.prompt, np.array(generation.tokens, np.int32))
         count = min(generation.position, len(known))
         tokens = known[: count - count % self._sizes.chunk[0]]
-        tenant = self.prefixes.tenant_of(generation.request.custom_options)
+        tenant = self._prefixes.tenant_of(generation.request.custom_options)
         return Prefix(tenant, tokens, length, arrays)
 
     def _chunk(self, start: int, left: int) -> Shape:
@@ -191,8 +183,8 @@ class Runner:
             if start + size <= lengths[-1]
         )
         step = self._last_step or Shape("step", lengths[0], self._sizes.slots[0])
-        is_hurried = self.streaming and self.may_shorten_chunks
-        patience = LONGEST_STALL * self._seconds[step] if is_hurried else np.inf
+        is_hurried = self.streaming and self._may_shorten_chunks
+        patience = LONGEST_STALL * self._seconds.get(step, 0) if is_hurried else np.inf
         fitting = [s for s in others if s.size <= left * _MOST_PADDING]
         return [smallest, *(s for s in fitting if self._seconds[s] <= patience)][-1]
 
@@ -214,7 +206,7 @@ class Runner:
     def _start_streaming(self, generation: Generation) -> None:
         """Only once the prompt has succeeded, or its failure would spread to all slots."""
         self._reading, slot = None, len(self.streaming)
-        if not generation.needs_steps and (self.prefixes is None or generation.has_failed):
+        if not generation.needs_steps and (self._prefixes is None or generation.has_failed):
             return  # or else it passes through a slot, from which it is kept
         self.streaming.append(generation)
         self._slots.used.add(slot)
@@ -255,10 +247,11 @@ class Runner:
         self._launched.popleft()
         self._scheduler.end_charge(payers)
         began, self._free_since = max(since, self._free_since), time.monotonic()
-        self._seconds[shape] += (self._free_since - began - self._seconds[shape]) / 4
+        usual = self._seconds.get(shape, taken := self._free_since - began)
+        self._seconds[shape] = usual + (taken - usual) / 4
         self._scheduler.deliver(generations, tokens)
-        if shape.kind == "keep" and self.prefixes is not None and not generations[0].has_failed:
-            self.prefixes.add(self._prefix_of(generations[0], shape.length, outputs))
+        if shape.kind == "keep" and self._prefixes is not None and not generations[0].has_failed:
+            self._prefixes.add(self._prefix_of(generations[0], shape.length, outputs))
         if gives_tokens and shape.kind == "prefill" and generations[0] is self._reading:
             self._start_streaming(generations[0])
 
@@ -285,7 +278,7 @@ class Runner:
         return [each for each in self._launched if self._state_of(each.shape) is state]
 
     def _state_of(self, shape: Shape) -> DeviceState:
-        return self._prompt if shape.kind in ("prefill", "clear", "reuse") else self._slots
+        return self._prompt if shape.is_of_prompt else self._slots
 
 
 class _Failure(Exception):  # noqa: N818 - it never leaves this module

@@ -41,6 +41,11 @@ class Sizes:
             )
         return cls(slots, context, chunk)
 
+    @property
+    def fewest(self) -> "Sizes":
+        """One of each, with which any request can run."""
+        return Sizes(self.slots[-1:], self.context[-1:], self.chunk[:1])
+
 
 def round_up(sizes: Sequence[int], size: int) -> int:
     """The smallest that holds `size`."""

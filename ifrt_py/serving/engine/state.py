@@ -26,16 +26,21 @@ class StateShape:
                     f'at most one "context", got {leaf!r}'
                 )
 
-    def example(self, slots: int) -> Any:
-        """The pytree, with no memory."""
-        return self._structure.unflatten(self.initial(slots))
-
-    def initial(self, slots: int, length: int | None = None) -> list[Any]:
-        """The flat arrays, which take memory only when they are copied."""
+    def specs(self, slots: int, length: int | None = None) -> list[Any]:
+        """The type of each flat array."""
         sizes = {"slots": slots, "context": length or self._context}
+        return [jax.ShapeDtypeStruct(shape_at(leaf, sizes), leaf.dtype) for leaf in self.leaves]
+
+    def example(self, slots: int) -> Any:
+        """The pytree of those types."""
+        return self._structure.unflatten(self.specs(slots))
+
+    def initial(self, slots: int) -> list[Any]:
+        """The flat arrays. Zeros take memory only when they are copied."""
+        fills = (np.array(leaf.fill, leaf.dtype) for leaf in self.leaves)
         return [
-            np.broadcast_to(np.array(leaf.fill, leaf.dtype), shape_at(leaf, sizes))
-            for leaf in self.leaves
+            np.full(spec.shape, fill) if any(fill.tobytes()) else np.zeros(spec.shape, fill.dtype)
+            for spec, fill in zip(self.specs(slots), fills, strict=True)
         ]
 
     def cleared(self, state: Any, slot: Any) -> Any:

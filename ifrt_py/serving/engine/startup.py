@@ -1,0 +1,152 @@
+"""Compiles and checks an engine's programs: all at its start, or a few then and the rest later."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from ifrt_py.core.errors import FailedPreconditionError
+from ifrt_py.core.events import STARTUP_KEY
+from ifrt_py.runtime.request import request
+from ifrt_py.serving.admission.lifetime import start_thread
+from ifrt_py.serving.compiling import Progress
+from ifrt_py.serving.engine import checks
+from ifrt_py.serving.engine.model import Shape
+from ifrt_py.serving.engine.programs import Programs
+from ifrt_py.serving.engine.sizes import Sizes
+from ifrt_py.system import user_warnings
+from ifrt_py.system.heap import release_free_memory
+
+_NO_PREFIXES = (
+    "the engine reuses no prefix, as in a trial the state at a position depended on later tokens, "
+    "or on whether prefill or step had read them"
+)
+
+
+class Ready(NamedTuple):
+    """Programs, and what their checks allow.
+
+    Attributes:
+        may_shorten_chunks: Whether a prompt may be read in smaller chunks while others stream.
+        seconds: How long those that have been run took.
+    """
+
+    programs: Programs
+    may_shorten_chunks: bool
+    reuses_prefixes: bool
+    seconds: Mapping[Shape, float]
+
+
+class Startup:
+    """`wanted` has all the sizes, and no executable yet.
+
+    Attributes:
+        is_over: Set once nothing more will be compiled.
+    """
+
+    def __init__(self, wanted: Programs, progress: Progress, *, is_checked: bool) -> None:
+        self._wanted, self._progress, self._is_checked = wanted, progress, is_checked
+        self.is_over, self._is_stopped = threading.Event(), False
+
+    def first(self, sizes: Sizes, weights: Any, *, warns: bool) -> Ready:
+        """The programs of `sizes`, or those for one slot if the step is not shown to take more."""
+        with request("engine start", **{STARTUP_KEY: True}):
+            self._show(0)
+            programs = attrs.evolve(self._wanted, sizes=sizes).with_weights(weights, warns=warns)
+            programs = programs.completed(self._show)
+            if self._is_checked and (problem := checks.why_alone(programs)):
+                user_warnings.warn(f"the engine runs one stream at a time, as {problem}")
+                self._wanted = self._wanted.for_one_slot()
+                programs = programs.for_one_slot().with_weights(weights, warns=False)
+                programs = programs.completed(self._show)
+            seconds = _warm_up(programs, [*programs.executables])
+            reuses = bool(programs.kept_lengths)
+            if reuses and self._is_checked and not checks.steps_as_it_reads(programs):
+                user_warnings.warn(_NO_PREFIXES)
+                reuses = False
+            ready = self._checked_chunks(programs, reuses, seconds)
+        if programs.sizes == self._wanted.sizes:
+            self.is_over.set()
+        return ready
+
+    @contextlib.contextmanager
+    def finishing(self, first: Ready, take: Callable[[Ready], object]) -> Iterator[None]:
+        """During the block a thread compiles the rest, for `take`. Its end stops that thread."""
+        if self.is_over.is_set():
+            yield
+            return
+        thread = start_thread("ifrt-engine-compile", lambda: self._finish(first, take))
+        try:
+            yield
+        finally:
+            self._is_stopped = True
+            thread.join()
+
+    def _finish(self, first: Ready, take: Callable[[Ready], object]) -> None:
+        try:
+            with request("engine start", **{STARTUP_KEY: True}), contextlib.suppress(_StoppedError):
+                take(self._rest(first))
+        except Exception as error:
+            if not self._is_stopped:
+                user_warnings.warn(
+                    f"the engine keeps to its first sizes, which are slower: {error}"
+                )
+        finally:
+            release_free_memory()  # what tracing and compiling took
+            self.is_over.set()
+
+    def _rest(self, first: Ready) -> Ready:
+        programs = attrs.evolve(first.programs, sizes=self._wanted.sizes).completed(self._show)
+        for shape, executable in first.programs.executables.items():
+            old = executable.program.fingerprint
+            if shape.takes_weights and programs.model.program(shape).fingerprint != old:
+                raise FailedPreconditionError(
+                    f"{shape.kind} now gives another program; it or JAX's settings have changed, "
+                    "or those were only its maker's thread's; make it without background=True"
+                )
+        if self._is_checked and (problem := checks.why_alone(programs, self._check_wanted)):
+            raise FailedPreconditionError(problem)
+        # A step would need a second state of all slots.
+        new = [s for s in programs.executables if s.kind == "prefill" and s not in first.seconds]
+        return self._checked_chunks(programs, first.reuses_prefixes, _warm_up(programs, new))
+
+    def _checked_chunks(
+        self, programs: Programs, reuses: bool, seconds: Mapping[Shape, float]
+    ) -> Ready:
+        if not self._is_checked:
+            return Ready(programs, True, reuses, seconds)
+        if reuses and not (reuses := checks.keeps_its_past(programs)):
+            user_warnings.warn(_NO_PREFIXES)
+        return Ready(programs, checks.reads_alike_in_any_chunks(programs), reuses, seconds)
+
+    def _show(self, done: int, _: int = 0) -> None:
+        self._check_wanted()
+        self._progress(done, len(self._wanted.shapes))
+
+    def _check_wanted(self) -> None:
+        if self._is_stopped:
+            raise _StoppedError
+
+
+class _StoppedError(Exception):
+    pass
+
+
+def _warm_up(programs: Programs, shapes: list[Shape]) -> dict[Shape, float]:
+    """Runs each, so that no request pays for a first run, and gives how long that took."""
+    prompt, slots = programs.new_state(of_prompt=True), programs.new_state(of_prompt=False)
+    seconds = {}
+    for shape in shapes:
+        executable, state = programs.executables[shape], prompt if shape.is_of_prompt else slots
+        given = [*(prompt.arrays if shape.kind == "insert" else ()), *state.arrays]
+        zeros = [np.zeros(spec.shape, spec.dtype) for spec in executable.inputs[: -len(given)]]
+        began = time.monotonic()
+        outputs = executable.execute([*zeros, *given]).wait()
+        if shape.kind != "keep":
+            state.replace(outputs)
+        seconds[shape] = time.monotonic() - began
+    return seconds
