@@ -61,6 +61,8 @@ def load(name: str) -> Checkpoint:
     context = min(context, config.get("sliding_window", Count, context))
     tokenizer = ChatTokenizer(files, config)
     weights = _weights(Tensors(files), config, model)
+    if weights["layers"]["down"].itemsize == 2:  # then transformers keeps 16 bits too
+        model = attrs.evolve(model, cache_type="float16")
     return Checkpoint(model, weights, tokenizer, generation, context)
 
 
@@ -118,17 +120,20 @@ def _weights(tensors: Tensors, config: Config, model: Llama) -> Weights:
         "down": {"mlp.down_proj": (width, inner)},
     }
 
-    def joined(index: int, parts: dict[str, tuple[int, ...]]) -> Any:
-        prefix = f"model.layers.{index}"
-        return np.concatenate([tensors.read(f"{prefix}.{n}.weight", *s) for n, s in parts.items()])
+    def stacked(parts: dict[str, tuple[int, ...]]) -> Any:
+        found = [
+            tensors.as_stored(f"model.layers.{index}.{name}.weight", *shape)
+            for index in range(model.layers)
+            for name, shape in parts.items()
+        ]
+        is_narrow = found[0].ndim == 2 and len({each.dtype for each in found}) == 1
+        joined = np.concatenate(found, dtype=None if is_narrow else np.float32)
+        return joined.reshape(model.layers, -1, *joined.shape[1:])
 
     return {
         **_tables(tensors, config, width),
         "final_norm": tensors.read("model.norm.weight", width),
-        "layers": {
-            ours: np.stack([joined(index, parts) for index in range(model.layers)])
-            for ours, parts in layer.items()
-        },
+        "layers": {ours: stacked(parts) for ours, parts in layer.items()},
     }
 
 
@@ -138,7 +143,7 @@ def _tables(tensors: Tensors, config: Config, width: int) -> Weights:
     if config.get("tie_word_embeddings", bool, False):
         names = [name for name in names if name in tensors] or names
     rows = config.get("vocab_size", Count, 32000)
-    first, *others = (tensors.read(name, rows, width) for name in names)
+    first, *others = (tensors.as_stored(name, rows, width) for name in names)
     if others and not np.array_equal(first, others[0]):
         return {"embeddings": first, "unembedding": others[0]}
     return {"embeddings": first}

@@ -21,6 +21,7 @@ class Llama:
     Attributes:
         groups: The heads of keys and values. Several heads of queries share each.
         frequencies: Of the rotation of each pair of a head's elements, in radians for a position.
+        cache_type: That in which keys and values are kept. All arithmetic is in float32.
     """
 
     layers: int
@@ -29,6 +30,7 @@ class Llama:
     frequencies: tuple[float, ...]
     epsilon: float
     activation: str = "silu"
+    cache_type: str = "float32"
 
     @property
     def head_size(self) -> int:
@@ -37,7 +39,7 @@ class Llama:
     @property
     def cache(self) -> dict[str, serving.Padded]:
         shape = (self.layers, "slots", self.groups, "context", self.head_size)
-        return dict.fromkeys(("keys", "values"), serving.Padded(shape, np.float32))
+        return dict.fromkeys(("keys", "values"), serving.Padded(shape, jnp.dtype(self.cache_type)))
 
     def prefill(
         self, weights: Weights, cache: Cache, tokens: Any, start: Any, count: Any, length: int
@@ -75,13 +77,14 @@ class Llama:
                 gated = gate * _dense(normed, own["up"])
                 return (x + _dense(gated, own["down"]), cache), None
 
-        embedded = jnp.asarray(weights["embeddings"])[tokens]
+        embedded = jnp.asarray(weights["embeddings"])[tokens].astype(np.float32)
         scanned = weights["layers"], jnp.arange(self.layers, dtype=starts.dtype)
         return jax.lax.scan(layer, (embedded, cache), scanned)[0]
 
     def _attend(self, query: Any, cache: Cache, layer: Any, visible: Any) -> Any:
         rows, count, length = visible.shape
-        keys, values = (cache[name][layer, :rows, :, :length] for name in ("keys", "values"))
+        in_use = (cache[name][layer, :rows, :, :length] for name in ("keys", "values"))
+        keys, values = (each.astype(np.float32) for each in in_use)
         query = query.reshape(rows, count, self.groups, -1, self.head_size)
         scores = jnp.einsum("bqghd,bgkd->bghqk", query, keys, precision="highest")
         scores = jnp.where(visible[:, None, None], scores * self.head_size**-0.5, -jnp.inf)
@@ -99,7 +102,7 @@ class Llama:
 
 def _dense(x: Any, weight: Any) -> Any:
     # A GPU would otherwise round the factors to TensorFloat-32.
-    return jnp.einsum("...i,oi->...o", x, weight, precision="highest")
+    return jnp.einsum("...i,oi->...o", x, weight.astype(np.float32), precision="highest")
 
 
 def _rotated(x: Any, cos: Any, sin: Any) -> Any:
@@ -111,4 +114,4 @@ def _stored(cache: Any, layer: Any, starts: Any, new: Any) -> Any:
     # With an index for each axis but the last, XLA writes in place and transposes nothing.
     slots, offsets, groups = jnp.ix_(*map(jnp.arange, new.shape[:3]))
     places = cache.at[layer, slots, groups, starts[slots] + offsets]
-    return places.set(new, mode="promise_in_bounds")
+    return places.set(new.astype(cache.dtype), mode="promise_in_bounds")

@@ -46,7 +46,10 @@ class Tensors:
         return name in self._readers
 
     def read(self, name: str, *shape: int) -> npt.NDArray[np.float32]:
-        """`shape` is what the config says."""
+        return np.asarray(self.as_stored(name, *shape), np.float32)
+
+    def as_stored(self, name: str, *shape: int) -> npt.NDArray[Any]:
+        """With at most 32 bits. `shape` is what the config says."""
         if name not in self:
             raise self._misfit(f"its weights lack {name}")
         found = self._readers[name].get_slice(name)
@@ -57,7 +60,8 @@ class Tensors:
             )
         if tuple(found.get_shape()) != shape:
             raise self._misfit(f"{name} should be {list(shape)}, and is {found.get_shape()}")
-        return np.asarray(self._readers[name].get_tensor(name), np.float32)
+        tensor = self._readers[name].get_tensor(name)
+        return np.asarray(tensor, np.float32 if tensor.itemsize > 4 else None)
 
     def _misfit(self, problem: str) -> ifrt.Error:
         return ifrt.DataLossError(

@@ -48,6 +48,7 @@ class Chat:
             sizes={"slots": slots, "context": self._context},
             max_waiting=server.settings.max_waiting,
             fair=server.fair,
+            background=True,
             **compiling,
         )
         server.callback(self.engine.close, cancel=True)  # by then, nobody is left to read

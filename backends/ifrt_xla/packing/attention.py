@@ -13,6 +13,7 @@ from ifrt_xla.packing.values import (
     Factor,
     Read,
     factors,
+    has_type,
     maker,
     opcode,
     shape,
@@ -47,7 +48,7 @@ class Attention:
 
     def call(self) -> Any:
         """What replaces the value of `result`."""
-        loops, found = self.loops, [in_place(r) for r in (self.queries, self.keys, self.values)]
+        loops, found = self.loops, list(map(in_place, [self.queries, *self._as_stored()]))
         if found[0][0].stride(_DEPTH) != 1:
             found[0] = _with_last(self.queries, _DEPTH), integer(0)
         queries, keys, values = (read for read, _ in found)
@@ -84,6 +85,16 @@ class Attention:
             result=(written.value.type, strides(written, [_VALUE_COLUMNS])),
         )
         return transposed(result, [order.index(d) for d in range(len(order))])
+
+    def _as_stored(self) -> list[Read]:
+        """The keys and the values, from before they were widened, if both had one narrow type."""
+        wide = [self.keys.origin(), self.values.origin()]
+        if all(opcode(maker(read.value)) == "convert" for read in wide):
+            narrow = [Read(maker(read.value).operands[0], read.axes) for read in wide]
+            for name in "f16", "bf16":
+                if all(has_type(read.value, name) for read in narrow):
+                    return narrow
+        return wide
 
 
 def ending_with(

@@ -20,6 +20,8 @@ from ifrt_py.serving.engine.startup import Ready
 
 # While others stream, a chunk may take as long as this many steps, unless it is the smallest.
 LONGEST_STALL = 2
+# Before the first step after a rest, it reads short prompts of up to so many largest chunks in all.
+MOST_TOGETHER = 4
 _IN_FLIGHT = 2  # the second runs while the host looks at the first
 _MOST_PADDING = 4 / 3
 
@@ -51,7 +53,7 @@ class Runner:
         self._launched = collections.deque[_Launched]()
         self._seconds: dict[Shape, float] = {}
         self._last_step: Shape | None = None
-        self._is_prompts_turn = True
+        self._is_prompts_turn, self._room_together = True, -1
         self._free_since = 0.0
         self._offered = collections.deque[Ready]()
         self._take(ready)
@@ -100,15 +102,31 @@ class Runner:
         # And the next prompt may go on from a slot that is being kept just now.
         if not self._reading and not self._using(self._prompt) and not self._is_keeping():
             self._reading = self._scheduler.assign_slot()
+            self._count_together(self._reading)
         generation = self._reading
         has_chunk = generation is not None and generation.position < len(generation.params.prompt)
-        if generation and has_chunk and (self._is_prompts_turn or not self.streaming):
+        if generation and has_chunk and (self._is_prompts_turn or not self._has_to_step()):
             self._is_prompts_turn = False
             self._read_chunk(generation)
-        elif self.streaming:
-            self._is_prompts_turn = True
+        elif self._has_to_step():
+            self._is_prompts_turn, self._room_together = True, -1
             self._step()
-        return has_chunk or bool(self.streaming)
+        else:
+            return False
+        return True
+
+    def _count_together(self, generation: Generation | None) -> None:
+        """Short prompts that wait together start to stream together, so that steps are full."""
+        largest = self._sizes.chunk[-1]
+        if not self.streaming:
+            self._room_together = MOST_TOGETHER * largest
+        elif generation is not None and len(generation.params.prompt) <= largest:
+            self._room_together -= max(len(generation.params.prompt), self._sizes.chunk[0])
+        else:
+            self._room_together = -1
+
+    def _has_to_step(self) -> bool:
+        return bool(self.streaming) and self._room_together < 0
 
     def _fill_gaps(self) -> None:
         """Keeps the streams in the first slots, so that a step computes no more than those."""
@@ -183,7 +201,7 @@ class Runner:
             if start + size <= lengths[-1]
         )
         step = self._last_step or Shape("step", lengths[0], self._sizes.slots[0])
-        is_hurried = self.streaming and self._may_shorten_chunks
+        is_hurried = self._has_to_step() and self._may_shorten_chunks
         patience = LONGEST_STALL * self._seconds.get(step, 0) if is_hurried else np.inf
         fitting = [s for s in others if s.size <= left * _MOST_PADDING]
         return [smallest, *(s for s in fitting if self._seconds[s] <= patience)][-1]

@@ -19,7 +19,10 @@ class Attention {
   }
 
   static void Run(const Work& work, int64_t task, bool, Worker& worker) {
-    Attention(work).RunBand(task, worker);
+    const Attention attention(work);
+    if (work.format == Format::kFloat16) attention.RunBand<Half>(task, worker);
+    else if (work.format == Format::kBfloat16) attention.RunBand<Brain>(task, worker);
+    else attention.RunBand<float>(task, worker);
   }
 
  private:
@@ -38,13 +41,16 @@ class Attention {
         slots_at_(mixed_at_ + kBand * mixed_row_),
         scratch_floats_(slots_at_ + ScratchFloats(formula_, formula_.columns)) {}
 
+  // `T` is the type of the keys and the values.
+  template <class T>
   void RunBand(int64_t task, Worker& worker) const {
+    constexpr int64_t kInWord = sizeof(float) / sizeof(T);
     const int64_t head = task / bands_, first = task % bands_ * kBand, rank = formula_.rank;
     const int64_t row = head * queries_ + first, rows = Least(kBand, queries_ - first);
     const int64_t keys = formula_.columns, depth = work_.depth, width = work_.value_columns;
     const float* query = RowOf(formula_, work_.left, row);
-    const float* key = RowOf(formula_, work_.right, row);
-    const float* value = RowOf(formula_, work_.values, row);
+    const T* key = RowOf<T>(formula_, work_.right, row);
+    const T* value = RowOf<T>(formula_, work_.values, row);
     const int64_t query_row = work_.left.strides[rank - 1], out_row = work_.out.strides[rank - 1];
     const int64_t *by_key = work_.right.strides + rank, *by_value = work_.values.strides + rank;
     float *packed_keys = worker.scratch, *packed_values = worker.scratch + values_at_;
@@ -53,7 +59,8 @@ class Attention {
     // For a few queries, as in decoding, packing would take longer than the products.
     const bool is_few = queries_ <= kFewQueries;
     const bool reads_keys = is_few && by_key[1] == 1 && depth % kLanes == 0;
-    const bool reads_values = is_few && by_value[1] == 1 && width % kPanel == 0;
+    const bool reads_values =
+        is_few && by_value[1] == 1 && width % kPanel == 0 && by_value[0] % kInWord == 0;
     if (!reads_keys && worker.keys != key)
       Pack(key, by_key[1], depth, by_key[0], keys, packed_keys);
     if (!reads_values && worker.values != value)
@@ -61,12 +68,16 @@ class Attention {
     worker.keys = key, worker.values = value;
 
     if (reads_keys) {
-      for (int64_t k = 0; k < keys; ++k) {
-        for (int64_t r = 0; r < rows; ++r)
-          scores[r * score_row_ + k] = Dot(query + r * query_row, key + k * by_key[0]);
+      for (int64_t k = 0; k < keys; k += kLanes) {
         // The sums take long enough for the memory to bring what is needed next.
-        Fetch(key + Least(k + kPanel, keys - 1) * by_key[0], depth);
-        if (reads_values) Fetch(value + k * by_value[0], width);
+        for (int64_t next = k; next < Least(k + kLanes, keys); ++next) {
+          Fetch(key + Least(next + 2 * kPanel, keys - 1) * by_key[0], depth);
+          if (reads_values) Fetch(value + next * by_value[0], width);
+        }
+        for (int64_t r = 0; r < rows; ++r) {
+          Store(scores + r * score_row_ + k,
+                Dots(query + r * query_row, key + k * by_key[0], by_key[0], keys - k));
+        }
       }
     } else {
       Multiply({query, query_row, packed_keys, kPanel, depth * kPanel, scores, score_row_, rows,
@@ -74,34 +85,66 @@ class Attention {
     }
     Evaluate(formula_, {row, rows, 0, keys}, scores, score_row_, scores, score_row_,
              worker.scratch + slots_at_);
-    Multiply({scores, score_row_, reads_values ? value : packed_values,
-              reads_values ? by_value[0] : kPanel, reads_values ? kPanel : keys * kPanel, mixed,
-              mixed_row_, rows, mixed_row_ / kPanel, keys});
+    if (reads_values) {
+      Multiply<Unpacked<T>>({scores, score_row_, reinterpret_cast<const float*>(value),
+                             by_value[0] / kInWord, kPanel / kInWord, mixed, mixed_row_, rows,
+                             mixed_row_ / kPanel, keys});
+    } else {
+      Multiply({scores, score_row_, packed_values, kPanel, keys * kPanel, mixed, mixed_row_, rows,
+                mixed_row_ / kPanel, keys});
+    }
     float* out = RowOf(formula_, work_.out, row);
     for (int64_t r = 0; r < rows; ++r) Copy(mixed + r * mixed_row_, out + r * out_row, width);
   }
 
-  static void Pack(const float* from, int64_t row_stride, int64_t rows, int64_t column_stride,
+  // Cuts a matrix into panels of float32, one square of vectors at a time.
+  template <class T>
+  static void Pack(const T* from, int64_t row_stride, int64_t rows, int64_t column_stride,
                    int64_t columns, float* to) {
-    for (int64_t column = 0; column < columns; column += kPanel) {
-      const int64_t count = Least(kPanel, columns - column);
-      for (int64_t row = 0; row < rows; ++row, to += kPanel) {
-        const float* line = from + row * row_stride + column * column_stride;
-        if (count == kPanel && column_stride == 1) Copy(line, to, kPanel);
-        else
-          for (int64_t c = 0; c < kPanel; ++c) to[c] = c < count ? line[c * column_stride] : 0;
+    for (int64_t column = 0; column < RoundUp(columns, kPanel); column += kLanes) {
+      float* lines = to + column / kPanel * rows * kPanel + column % kPanel;
+      for (int64_t row = 0; row < rows; row += kLanes) {
+        const int64_t height = Least(kLanes, rows - row), width = Least(kLanes, columns - column);
+        const int64_t corner = row * row_stride + column * column_stride;
+        Floats square[kLanes];
+        if (row_stride == 1 && height == kLanes && width == kLanes) {
+#pragma GCC unroll 16
+          for (int c = 0; c < kLanes; ++c) square[c] = Widen(from + corner + c * column_stride);
+          Transpose(square);
+        } else {
+          for (int r = 0; r < height; ++r)
+            square[r] = Gather(from, corner + r * row_stride, column_stride, width);
+        }
+        for (int r = 0; r < height; ++r) Store(lines + (row + r) * kPanel, square[r]);
       }
     }
   }
 
-  float Dot(const float* query, const float* key) const {
-    Floats sum = {};
-    for (int64_t d = 0; d < work_.depth; d += kLanes) sum += Load(query + d) * Load(key + d);
-    return AcrossLanes(sum, [](Floats a, Floats b) { return a + b; })[0];
+  // `count` elements, and then zeros.
+  template <class T>
+  static Floats Gather(const T* from, int64_t first, int64_t stride, int64_t count) {
+    if (count == kLanes && stride == 1) return Widen(from + first);
+    T elements[kLanes] = {};
+    for (int64_t i = 0; i < count; ++i) elements[i] = from[first + i * stride];
+    return Widen(elements);
   }
 
-  static void Fetch(const float* from, int64_t count) {
-    for (int64_t i = 0; i < count; i += kPanel) __builtin_prefetch(from + i, 0, 2);
+  // With a vector's worth of keys. Those from `count` on repeat the last.
+  template <class T>
+  Floats Dots(const float* query, const T* key, int64_t stride, int64_t count) const {
+    Floats sums[kLanes] = {};
+    for (int64_t d = 0; d < work_.depth; d += kLanes) {
+      const Floats part = Load(query + d);
+      const T* own = key + d;
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; own += ++k < count ? stride : 0) sums[k] += part * Widen(own);
+    }
+    return AcrossEach([&](int k) { return sums[k]; }, [](Floats a, Floats b) { return a + b; });
+  }
+
+  template <class T>
+  static void Fetch(const T* from, int64_t count) {
+    for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
   }
 
   const Work& work_;

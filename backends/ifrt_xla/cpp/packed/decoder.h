@@ -38,8 +38,13 @@ class Decoder {
       if (Operand(3).size_bytes() != 3 * sizeof(int64_t)) return false;
       const auto* starts = static_cast<const int64_t*>(Operand(3).untyped_data());
       work_.left = Strides(0, Operand(0), {depth}, starts[0]);
-      work_.right = Strides(1, Operand(1), {columns, depth}, starts[1]);
-      work_.values = Strides(2, Operand(2), {columns, work_.value_columns}, starts[2]);
+      const ffi::DataType type = Operand(1).element_type();
+      work_.format = type == ffi::F16    ? Format::kFloat16
+                     : type == ffi::BF16 ? Format::kBfloat16
+                                         : Format::kFloat32;
+      const ffi::DataType wanted = work_.format == Format::kFloat32 ? ffi::F32 : type;
+      work_.right = Strides(1, Operand(1), {columns, depth}, starts[1], wanted);
+      work_.values = Strides(2, Operand(2), {columns, work_.value_columns}, starts[2], wanted);
       work_.out = Strides(args_.size(), out, {work_.value_columns});
       fits_ &= ColumnStride(work_.left) == 1 && ColumnStride(work_.out) == 1;
     }
@@ -115,29 +120,30 @@ class Decoder {
   }
 
   Strided Dense(ffi::AnyBuffer array, int64_t rows, int64_t columns) {
-    fits_ &= Floats(array) == rows * columns;
+    fits_ &= Count(array, ffi::F32) == rows * columns;
     return {Data(array), nullptr};
   }
 
   Strided Strides(size_t place, ffi::AnyBuffer array, std::initializer_list<int64_t> more,
-                  int64_t start = 0) {
+                  int64_t start = 0, ffi::DataType type = ffi::F32) {
     const int64_t* strides = strides_.begin() + place * (formula_.rank + 2);
     fits_ &= start >= 0;
-    int64_t room = fits_ ? Floats(array) - 1 - start : -1;
+    int64_t room = fits_ ? Count(array, type) - 1 - start : -1;
     for (int64_t axis = 0; axis < formula_.rank + int64_t(more.size()) && fits_; ++axis) {
       int64_t size =
           axis < formula_.rank ? formula_.sizes[axis] : more.begin()[axis - formula_.rank];
       fits_ &= strides[axis] >= 0 && room >= 0 && (size == 1 || strides[axis] <= room / (size - 1));
       if (fits_) room -= (size - 1) * strides[axis];
     }
-    return {Data(array) + (fits_ ? start : 0), strides};
+    const int64_t skipped = fits_ ? start * ffi::ByteWidth(type) : 0;
+    return {reinterpret_cast<float*>(static_cast<char*>(array.untyped_data()) + skipped), strides};
   }
 
   int64_t ColumnStride(const Strided& array) const { return array.strides[formula_.rank]; }
   ffi::AnyBuffer Operand(size_t index) const { return *args_.get<ffi::AnyBuffer>(index); }
   static float* Data(ffi::AnyBuffer array) { return static_cast<float*>(array.untyped_data()); }
-  static int64_t Floats(ffi::AnyBuffer array) {
-    return array.element_type() == ffi::F32 ? array.element_count() : 0;
+  static int64_t Count(ffi::AnyBuffer array, ffi::DataType type) {
+    return array.element_type() == type ? array.element_count() : 0;
   }
 
   const ffi::RemainingArgs args_;

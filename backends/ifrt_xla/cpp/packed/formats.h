@@ -23,6 +23,31 @@ inline To Bits(From from) {
   return to;
 }
 
+// The elements of arrays that are not packed, beside `float`.
+enum class Half : uint16_t {};
+enum class Brain : uint16_t {};
+
+inline Floats Widen(const float* from) { return Load(from); }
+
+inline Floats Widen(const Half* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+#else
+  __fp16 halves[kLanes];
+  __builtin_memcpy(halves, from, sizeof halves);
+  return Floats{halves[0], halves[1], halves[2], halves[3]};
+#endif
+}
+
+// A bfloat16 is the upper half of a float32.
+inline Floats Widen(const Brain* from) {
+  uint16_t __attribute__((vector_size(2 * kLanes))) halves;
+  __builtin_memcpy(&halves, from, sizeof halves);
+  return Floats(__builtin_convertvector(halves, Words) << 16);
+}
+
 struct Float32 {
   static constexpr int64_t kDepth = 1, kLines = 1, kLeft = 1, kSteps = 1;
   static constexpr bool kIsScaled = false, kRoundsLeft = false;
@@ -37,7 +62,15 @@ struct Float32 {
   static Floats Add(Floats sums, const float* left, Floats right) { return sums + *left * right; }
 };
 
-// A word has two terms of one column. A bfloat16 is the upper half of a float32.
+// A matrix of such elements, read where it lies.
+template <class T>
+struct Unpacked : Float32 {
+  static Floats Right(const float* line, int vector, int) {
+    return Widen(reinterpret_cast<const T*>(line) + vector * kLanes);
+  }
+};
+
+// A word has two terms of one column.
 struct Bfloat16 : Float32 {
   static constexpr int64_t kDepth = 2, kLeft = 2, kSteps = 2;
 
@@ -50,16 +83,7 @@ struct Bfloat16 : Float32 {
 // Each half of a line has one term of all its columns, as the instruction that widens them wants.
 struct Float16 : Bfloat16 {
   static Floats Right(const float* line, int vector, int step) {
-    const void* from = line + (step * kPanel + vector * kLanes) / 2;
-#if defined(__AVX512F__)
-    return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
-#elif defined(__AVX2__)
-    return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
-#else
-    __fp16 halves[kLanes];
-    __builtin_memcpy(halves, from, sizeof halves);
-    return Floats{halves[0], halves[1], halves[2], halves[3]};
-#endif
+    return Unpacked<Half>::Right(line + step * kPanel / 2, vector, 0);
   }
 };
 
@@ -85,9 +109,10 @@ struct BothInt8 : Float32 {
   static constexpr bool kIsScaled = true, kRoundsLeft = true;
 
   static void Prepare(const float* from, int64_t depth, float* to, int64_t) {
-    for (int64_t done = 0; done < depth; done += kGroup, to += kLeft)
-      Quantize(from + done, Least(kGroup, depth - done), to);
+    Quantize<BothInt8>(from, depth, to);
   }
+  static void Put(float* terms, int vector, Floats whole) { Store(terms + vector * kLanes, whole); }
+  static float Offset(float sum) { return sum; }
   static Floats Right(const float* line, int vector, int step) {
     return __builtin_convertvector(Ints(Load(line + vector * kLanes)) >> 8 * step & 255, Floats);
   }
@@ -95,25 +120,48 @@ struct BothInt8 : Float32 {
   static Floats Total(Floats sums) { return sums; }
 
   // A NaN or an infinity makes the scale NaN, and so all the sums of its row.
-  static void Quantize(const float* from, int64_t count, float* unit) {
+  // It takes up to a vector's worth of units at once, with one lane for the figures of each.
+  template <class F>
+  static void Quantize(const float* from, int64_t depth, float* to) {
     constexpr float kRounder = 0x1.8p23f;  // a sum with this has no bits for a fraction
-    float* terms = unit + 2;
-    Float32::Prepare(from, count, terms, kGroup);
-    Ints most = {};  // by their bits, which puts NaN above all
-    for (int i = 0; i < kGroup; i += kLanes) {
-      const Ints size = Ints(Abs(Load(terms + i)));
-      most = size > most ? size : most;
+    constexpr int kVectors = kGroup / kLanes;
+    float last[kGroup];
+    const int64_t whole_units = depth / kGroup, units = CeilDiv(depth, kGroup);
+    if (whole_units < units)
+      Float32::Prepare(from + whole_units * kGroup, depth % kGroup, last, kGroup);
+    auto terms = [&](int64_t unit, int vector) {
+      return Load((unit < whole_units ? from + unit * kGroup : last) + vector * kLanes);
+    };
+    // By their bits, which puts NaN above all.
+    auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+    auto add = [](Floats a, Floats b) { return a + b; };
+
+    for (int64_t first = 0; first < units; first += kLanes, to += kLanes * F::kLeft) {
+      const int count = Least(kLanes, units - first);
+      Floats each[kLanes] = {};
+      for (int u = 0; u < count; ++u) {
+        Floats most = {};
+#pragma GCC unroll 16
+        for (int v = 0; v < kVectors; ++v) most = larger(most, Abs(terms(first + u, v)));
+        each[u] = most;
+      }
+      Floats scales = AcrossEach([&](int u) { return each[u]; }, larger) / 127;
+      for (int u = 0; u < count; ++u) {
+        const bool is_usable = scales[u] >= 0x1p-126f && scales[u] < kInfinity;
+        Floats sum = {};
+#pragma GCC unroll 16
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats whole = terms(first + u, v) / scales[u] + kRounder - kRounder;
+          F::Put(to + u * F::kLeft + 2, v, is_usable ? whole : Floats{});
+          sum += is_usable ? whole : Floats{};
+        }
+        each[u] = sum;
+      }
+      const Floats offsets = -128 * AcrossEach([&](int u) { return each[u]; }, add);
+      scales = scales < kInfinity ? scales : Splat(__builtin_nanf(""));
+      for (int u = 0; u < count; ++u)
+        to[u * F::kLeft] = scales[u], to[u * F::kLeft + 1] = F::Offset(offsets[u]);
     }
-    auto larger = [](Floats a, Floats b) { return Ints(a) > Ints(b) ? a : b; };
-    const float scale = AcrossLanes(Floats(most), larger)[0] / 127;
-    const bool is_usable = scale >= 0x1p-126f && scale < kInfinity;
-    Floats sum = {};
-    for (int i = 0; i < kGroup; i += kLanes) {
-      const Floats whole = is_usable ? Load(terms + i) / scale + kRounder - kRounder : Floats{};
-      Store(terms + i, whole), sum += whole;
-    }
-    unit[0] = scale < kInfinity ? scale : __builtin_nanf("");
-    unit[1] = -128 * AcrossLanes(sum, [](Floats a, Floats b) { return a + b; })[0];
   }
 };
 
@@ -142,16 +190,13 @@ struct Int8Dot : BothInt8 {
   static constexpr int64_t kLeft = 2 + kGroup / 4, kSteps = 1;
 
   static void Prepare(const float* from, int64_t depth, float* to, int64_t) {
-    for (int64_t done = 0; done < depth; done += kGroup, to += kLeft) {
-      float unit[BothInt8::kLeft];
-      Quantize(from + done, Least(kGroup, depth - done), unit);
-      to[0] = unit[0], to[1] = Bits<float>(int32_t(unit[1]));
-      for (int i = 0; i < kGroup; i += kLanes) {
-        const __m128i bytes = _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(Load(unit + 2 + i)));
-        __builtin_memcpy(to + 2 + i / 4, &bytes, sizeof bytes);
-      }
-    }
+    Quantize<Int8Dot>(from, depth, to);
   }
+  static void Put(float* terms, int vector, Floats whole) {
+    const __m128i bytes = _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(whole));
+    __builtin_memcpy(terms + vector * kLanes / 4, &bytes, sizeof bytes);
+  }
+  static float Offset(float sum) { return Bits<float>(int32_t(sum)); }
   static Floats Right(const float* line, int vector, int) { return Load(line + vector * kLanes); }
   static Floats Add(Floats sums, const float* left, Floats right) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(right), "v"(EveryLane(left)));

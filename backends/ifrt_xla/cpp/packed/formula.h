@@ -24,8 +24,9 @@ struct Part {
 
 inline int64_t LastAxis(const Formula& formula) { return formula.sizes[formula.rank - 1]; }
 
-inline float* RowOf(const Formula& formula, const Strided& array, int64_t row) {
-  float* found = array.data;
+template <class T = float>
+inline T* RowOf(const Formula& formula, const Strided& array, int64_t row) {
+  T* found = reinterpret_cast<T*>(array.data);
   for (int64_t axis = formula.rank - 1; axis > 0; row /= formula.sizes[axis--])
     found += row % formula.sizes[axis] * array.strides[axis];
   return found + row * array.strides[0];

@@ -10,6 +10,23 @@ namespace {
 
 constexpr int kTileRows = 6, kPanelVectors = kPanel / kLanes;
 
+// Columns of some matrices, of which each pass fetches the rows with the numbers of its own.
+struct Soon {
+  struct {
+    const float* data;
+    int64_t row, column, columns;
+  } of[3] = {};
+
+  void Fetch(int64_t r) const {
+    for (const auto& [data, row, column, columns] : of) {
+      // As a number, since the row may lie past the matrix's end.
+      const uintptr_t first = reinterpret_cast<uintptr_t>(data) + 4 * (r * row + column);
+      for (int64_t c = 0; c < columns; c += kPanel)
+        __builtin_prefetch(reinterpret_cast<const void*>(first + 4 * c), 0, 2);
+    }
+  }
+};
+
 // out[rows][panels * kPanel] = left[rows][units] * right, added to `out` if `accumulate`.
 struct Block {
   const float* left;
@@ -22,33 +39,37 @@ struct Block {
   bool accumulate = false;
   // How far ahead of `right` the next block's panels begin. They are fetched meanwhile.
   int64_t ahead = 0;
-  // So are the rows that the caller will write next, if it gives them.
-  const float* later = nullptr;
-  int64_t later_row = 0;
+  const Soon* soon = nullptr;  // so is this
 };
 
-// What one row of tiles asks the cache for: a part of the next block, a few bytes on each turn.
+// Asks the cache for the next block, `step` bytes for each line that is read of this one. It takes
+// one panel after another, as the memory gives one stream faster than four.
 struct Prefetch {
-  int64_t first_byte, step;
+  uintptr_t at, panel_end;
+  int64_t step, panel_stride, gap;
+
+  template <int kLines>
+  void Advance() {
+#pragma GCC unroll 4
+    for (int i = 0; i < kLines; ++i, at += step)
+      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    if (__builtin_expect(at >= panel_end, 0)) at += gap, panel_end += panel_stride;
+  }
 };
 
 template <class F, int kRows, int kPanels>
-inline void Tile(const Block& block, int64_t row, int64_t panel, Prefetch prefetch) {
+inline void Tile(const Block& block, int64_t row, int64_t panel, Prefetch& shared) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const int64_t left_row = block.left_row, out_row = block.out_row;
   const int64_t right_row = block.right_row, right_panel = block.right_panel;
   const float* left = block.left + row * left_row;
   const float* right = block.right + panel * right_panel;
   float* out = block.out + row * out_row + panel * kPanel;
-  uintptr_t wanted = reinterpret_cast<uintptr_t>(right) + prefetch.first_byte;
+  Prefetch prefetch = shared;  // or it would be stored on each turn
 
   auto next_line = [&]() __attribute__((always_inline)) {
-    if (prefetch.step) {
-#pragma GCC unroll 4
-      for (int p = 0; p < kPanels; ++p)
-        __builtin_prefetch(reinterpret_cast<const float*>(wanted) + p * right_panel, 0, 2);
-    }
-    right += right_row, wanted += prefetch.step;
+    if (prefetch.step) prefetch.Advance<kPanels>();
+    right += right_row;
   };
 
   // With scales, the sums begin anew in each unit.
@@ -97,11 +118,12 @@ inline void Tile(const Block& block, int64_t row, int64_t panel, Prefetch prefet
     }
     if constexpr (F::kIsScaled) next_line();
   }
+  shared = prefetch;
 }
 
 // Tiles as wide as the registers allow, and narrower ones for what is left.
 template <class F, int kRows, int kPanels = 4>
-void RowOfTiles(const Block& block, int64_t row, int64_t panel, Prefetch prefetch) {
+void RowOfTiles(const Block& block, int64_t row, int64_t panel, Prefetch& prefetch) {
   if constexpr (kRows * kPanels * kPanelVectors <= kRegisters * 3 / 4) {
     for (; panel + kPanels <= block.panels; panel += kPanels)
       Tile<F, kRows, kPanels>(block, row, panel, prefetch);
@@ -119,16 +141,18 @@ inline void Multiply(const Block& block) {
   const int64_t lines = block.units * F::kLines;
   const bool clears = F::kIsScaled && !block.accumulate;  // as each unit adds to `out`
   const int64_t fetching = block.ahead ? Least(passes, 4) : 0;
+  const uintptr_t next = reinterpret_cast<uintptr_t>(block.right) + 4 * block.ahead;
+  const int64_t panel = 4 * kPanel * lines, stride = 4 * block.right_panel;
+  Prefetch prefetch = {next, next + panel, 0, stride, stride - panel};
   for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
     int64_t rows = CeilDiv(block.rows - row, passes - pass);  // 8 rows are 4 and 4, not 6 and 2
-    int64_t step = pass < fetching ? CeilDiv(4 * kPanel, fetching) : 0;
+    prefetch.step = pass < fetching ? CeilDiv(4 * kPanel, fetching) : 0;
     for (int64_t r = row; r < row + rows; ++r) {
-      for (int64_t p = 0; block.later && p < block.panels; ++p)
-        __builtin_prefetch(block.later + r * block.later_row + p * kPanel, 1, 2);
+      if (block.soon) block.soon->Fetch(r);
       for (int64_t i = 0; clears && i < block.panels * kPanel; i += kLanes)
         Store(block.out + r * block.out_row + i, Floats{});
     }
-    kByRows[rows - 1](block, row, 0, {4 * block.ahead + pass * step * lines, step});
+    kByRows[rows - 1](block, row, 0, prefetch);
     row += rows;
   }
 }

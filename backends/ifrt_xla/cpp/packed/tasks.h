@@ -44,15 +44,18 @@ class Tasks {
     if (!SoonTrue([&] { return left_ == 0; })) ended_.get_future().wait();
   }
 
-  // A helper that comes after the end, when `work` is gone, finds no task.
-  void Help() {
+  int64_t threads() const { return ranges_.size(); }
+
+  // Gives the helper's number, from 1. One that comes when `work` is gone finds no task.
+  int64_t Help() {
     const size_t own = ++helpers_;
-    if (own >= ranges_.size() || left_ == 0) return;
+    if (own >= ranges_.size() || left_ == 0) return own;
     std::fenv_t before;
     std::fegetenv(&before);
     std::fesetenv(&environment_);  // whether subnormals are zero must not depend on the thread
     Take(own);
     std::fesetenv(&before);
+    return own;
   }
 
   // Each thread keeps the most that it has needed. packing/ bounds that through the sizes.

@@ -62,6 +62,48 @@ inline Floats AcrossLanes(Floats x, F f) {
   return x;
 }
 
+// The even and the odd lanes of two vectors, as if those were one.
+template <int kOdd>
+inline Floats EverySecond(Floats a, Floats b) {
+#if defined(__clang__)
+  Floats x;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) x[i] = (2 * i < kLanes ? a : b)[(2 * i + kOdd) % kLanes];
+  return x;
+#else
+  Ints lanes;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) lanes[i] = 2 * i + kOdd;
+  return __builtin_shuffle(a, b, lanes);
+#endif
+}
+
+// In lane `i`, the lanes of `vector(first + i)` combined by `f`, for `kCount` vectors at once.
+template <int kCount = kLanes, class Vector, class F>
+__attribute__((always_inline)) inline Floats AcrossEach(Vector vector, F f, int first = 0) {
+  if constexpr (kCount == 1) {
+    return vector(first);
+  } else {
+    const Floats a = AcrossEach<kCount / 2>(vector, f, first);
+    const Floats b = AcrossEach<kCount / 2>(vector, f, first + kCount / 2);
+    return f(EverySecond<0>(a, b), EverySecond<1>(a, b));
+  }
+}
+
+__attribute__((always_inline)) inline void Transpose(Floats (&rows)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats next[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = EverySecond<0>(rows[2 * i], rows[2 * i + 1]);
+      next[i + kLanes / 2] = EverySecond<1>(rows[2 * i], rows[2 * i + 1]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
 inline Floats Abs(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 inline Floats WithSignOf(Floats x, Floats size) {
   return Floats(Ints(size) | (Ints(x) & INT32_MIN));

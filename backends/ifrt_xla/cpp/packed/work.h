@@ -78,21 +78,27 @@ struct Work {
   // stride, along `depth` and along `value_columns`, and only the last axis of rows shares them.
   Strided left, right, values;
   int64_t depth, value_columns;
-  Format format;  // of a packed `right`
+  Format format;  // of a packed `right`; for attention, that of the elements of both
   // A lookup: each row of `out` is the column of the packed `right` that its index names.
   const int64_t* indices;
+};
+
+struct Bytes {
+  uintptr_t first = 0;
+  int64_t count = 0;
 };
 
 // Tasks write disjoint parts of `out`, and what they write does not depend on who runs them.
 struct Plan {
   int64_t tasks, scratch_floats;
   int64_t cost;  // about the number of multiplications that take as long
+  Bytes weight;  // if the tasks go through one, once and in order
 };
 
 // What one thread keeps from one task of a call to the next.
 struct Worker {
   float* scratch;
-  const float *keys = nullptr, *values = nullptr;  // those that attention has packed there
+  const void *keys = nullptr, *values = nullptr;   // those that attention has packed there
   int64_t first_row = -1;                          // of the band that a product has rounded there
 };
 
