@@ -60,7 +60,9 @@ def rows() -> Iterator[Row]:
         for when, field in ("right away", "early_bytes"), ("with all shapes", "late_bytes"):
             own, *peer = (max(getattr(s, field) for s in starts[name, how]) for name in commands)
             shown = " / ".join(f"{each / 1e9:.2f} GB" for each in (own, *peer))
-            yield Row(f"the most memory after eight chats, {when}", shown, "<= 1.1 GB", own <= 1.1e9)
+            yield Row(
+                f"the most memory after eight chats, {when}", shown, "<= 1.1 GB", own <= 1.1e9
+            )
 
 
 def _start(folder: Path, command: str, cache: Path) -> Start:

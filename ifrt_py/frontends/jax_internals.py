@@ -15,6 +15,7 @@ from jaxlib import _hlo, _jax
 from ifrt_py.system.once import once
 
 _LIFTED: ContextVar[dict[Any, dict[str, Any]] | None] = ContextVar("lifted", default=None)
+_TRACES: ContextVar[Any] = ContextVar("traces", default=None)
 
 
 def wrap_execution_options(wrap: Callable[[Any], Any]) -> Any:
@@ -34,7 +35,22 @@ def without_earlier_traces() -> Any:
     changed. This setting is part of its key. A new one from `jax.make_user_context` would do the
     same, but adding it has every jitted function in the process compiled again.
     """
-    return config.jax_jit_cpp_cache_obj(_jax.PjitFunctionCache(capacity=64))
+    shared = _TRACES.get()
+    return config.jax_jit_cpp_cache_obj(_new_traces() if shared is None else shared)
+
+
+@contextlib.contextmanager
+def sharing_traces() -> Iterator[None]:
+    """For many shapes of one function: what is traced in the block counts as not earlier."""
+    token = _TRACES.set(_new_traces())
+    try:
+        yield
+    finally:
+        _TRACES.reset(token)
+
+
+def _new_traces() -> Any:
+    return _jax.PjitFunctionCache(capacity=64)
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ class Engine(ClosedByWith):
         from ifrt_py.serving.engine.model import Model
         from ifrt_py.serving.engine.programs import Programs
         from ifrt_py.serving.engine.runner import Runner
-        from ifrt_py.serving.engine.startup import Startup
+        from ifrt_py.serving.engine.startup import Startup, start_request
 
         progress, fair = checked_progress(client, progress), checked_fair(fair)
         max_waiting, wanted = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
@@ -93,14 +93,14 @@ class Engine(ClosedByWith):
         kept_lengths = wanted.context if prefixes else ()
         programs = Programs(client, model, options, packing, wanted, kept_lengths)
         startup = Startup(programs, progress, is_checked=not checks.flag("unchecked", unchecked))
-        ready = startup.first(first, weights, warns=pack is not None)
-
-        self._sizes, self._sample = ready.programs.sizes, ready.programs.sample
+        with start_request():
+            ready = startup.first(first, weights, warns=pack is not None)
+            self._sizes, self._sample = ready.programs.sizes, ready.programs.sample
+            slots = self._sizes.slots[-1]
+            self._admission = Admission[Generation](self._sample, slots, max_waiting, fair)
+            self._scheduler = SlotScheduler(self._admission)
+            runner = Runner(ready, self._scheduler, Prefixes(prefixes) if prefixes else None)
         self._vocabulary, self._is_compiled = ready.programs.model.vocabulary, startup.is_over
-        slots = self._sizes.slots[-1]
-        self._admission = Admission[Generation](self._sample, slots, max_waiting, fair)
-        self._scheduler = SlotScheduler(self._admission)
-        runner = Runner(ready, self._scheduler, Prefixes(prefixes) if prefixes else None)
 
         def work() -> None:
             with startup.finishing(ready, runner.offer):

@@ -1,15 +1,18 @@
 """The executables of an engine."""
 
 import functools
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ifrt_py.backend import Pack
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.program import Program
 from ifrt_py.core.pytrees import leading_pytrees
+from ifrt_py.frontends.stablehlo.payload import StableHloPayload
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
 from ifrt_py.serving.compiling import Compile, Progress, compile_in_parallel
@@ -79,6 +82,8 @@ class Programs:
 
         def trace(shape: Shape) -> Compile:
             program = self.model.program(shape)
+            if self.sample.devices[0].platform == "cpu":
+                program = _without_trace(program)
             if shape.takes_weights:
                 return functools.partial(with_weights, program)
             return functools.partial(self.client.compile, program, self.options)
@@ -93,6 +98,40 @@ class Programs:
             ahead=4,
         )
         return attrs.evolve(self, executables=made)
+
+    def warm_up(self, prompt: DeviceState, slots: DeviceState | None = None) -> dict[Shape, float]:
+        """Runs each program that has its state here, so that no request pays for a first run.
+
+        It gives how long each took, and leaves the states as requests expect to find them.
+        """
+
+        def run(shape: Shape, state: DeviceState, *first: int) -> float:
+            executable = self.executables[shape]
+            given = [*(prompt.arrays if shape.kind == "insert" else ()), *state.arrays]
+            others = executable.inputs[len(first) : -len(given)]
+            began = time.monotonic()
+            zeros = (np.zeros(spec.shape, spec.dtype) for spec in others)
+            outputs = executable.execute([*first, *zeros, *given]).wait()
+            if shape.kind != "keep":
+                state.replace(outputs)
+            return time.monotonic() - began
+
+        states = {shape: prompt if shape.is_of_prompt else slots for shape in self.executables}
+        seconds = {shape: run(shape, state) for shape, state in states.items() if state}
+        run(Shape("clear"), prompt)
+        if slots and self.sizes.slots[-1] > 1:  # or the one slot is never padding
+            for slot in range(self.sizes.slots[-1]):
+                run(Shape("wipe"), slots, slot)
+        return seconds
+
+
+def _without_trace(program: Program) -> Program:
+    """That takes megabytes, and is needed only for another platform, or by custom calls."""
+    if program.custom_calls or program.device_count > 1:
+        return program
+    assert isinstance(program.payload, StableHloPayload)
+    payload = attrs.evolve(program.payload, lowerings=None, lowered=None)
+    return Program(program.name, program.signature, payload)
 
 
 def _shapes(sizes: Sizes, kept_lengths: Sequence[int]) -> Iterator[Shape]:

@@ -57,8 +57,7 @@ class Runner:
         self._free_since = 0.0
         self._offered = collections.deque[Ready]()
         self._take(ready)
-        for state in self._prompt, self._slots:
-            state.arrays[0].block_until_ready()
+        self._seconds |= ready.programs.warm_up(self._prompt, self._slots)
 
     def offer(self, ready: Ready) -> None:
         """From any thread: more programs, which it uses from its next turn on."""

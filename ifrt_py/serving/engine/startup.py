@@ -2,16 +2,15 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
-import numpy as np
 
 from ifrt_py.core.errors import FailedPreconditionError
 from ifrt_py.core.events import STARTUP_KEY
-from ifrt_py.runtime.request import request
+from ifrt_py.frontends.jax_internals import sharing_traces
+from ifrt_py.runtime.request import Request, request
 from ifrt_py.serving.admission.lifetime import start_thread
 from ifrt_py.serving.compiling import Progress
 from ifrt_py.serving.engine import checks
@@ -38,7 +37,12 @@ class Ready(NamedTuple):
     programs: Programs
     may_shorten_chunks: bool
     reuses_prefixes: bool
-    seconds: Mapping[Shape, float]
+    seconds: Mapping[Shape, float] = {}
+
+
+def start_request() -> Request:
+    """That to which an engine's compiles and trials are billed."""
+    return request("engine start", **{STARTUP_KEY: True})
 
 
 class Startup:
@@ -54,7 +58,7 @@ class Startup:
 
     def first(self, sizes: Sizes, weights: Any, *, warns: bool) -> Ready:
         """The programs of `sizes`, or those for one slot if the step is not shown to take more."""
-        with request("engine start", **{STARTUP_KEY: True}):
+        with sharing_traces():
             self._show(0)
             programs = attrs.evolve(self._wanted, sizes=sizes).with_weights(weights, warns=warns)
             programs = programs.completed(self._show)
@@ -63,12 +67,11 @@ class Startup:
                 self._wanted = self._wanted.for_one_slot()
                 programs = programs.for_one_slot().with_weights(weights, warns=False)
                 programs = programs.completed(self._show)
-            seconds = _warm_up(programs, [*programs.executables])
             reuses = bool(programs.kept_lengths)
             if reuses and self._is_checked and not checks.steps_as_it_reads(programs):
                 user_warnings.warn(_NO_PREFIXES)
                 reuses = False
-            ready = self._checked_chunks(programs, reuses, seconds)
+            ready = self._checked_chunks(programs, reuses)
         if programs.sizes == self._wanted.sizes:
             self.is_over.set()
         return ready
@@ -88,7 +91,7 @@ class Startup:
 
     def _finish(self, first: Ready, take: Callable[[Ready], object]) -> None:
         try:
-            with request("engine start", **{STARTUP_KEY: True}), contextlib.suppress(_StoppedError):
+            with start_request(), contextlib.suppress(_StoppedError):
                 take(self._rest(first))
         except Exception as error:
             if not self._is_stopped:
@@ -100,7 +103,10 @@ class Startup:
             self.is_over.set()
 
     def _rest(self, first: Ready) -> Ready:
-        programs = attrs.evolve(first.programs, sizes=self._wanted.sizes).completed(self._show)
+        with sharing_traces():
+            programs = attrs.evolve(first.programs, sizes=self._wanted.sizes).completed(self._show)
+            if self._is_checked and (problem := checks.why_alone(programs, self._check_wanted)):
+                raise FailedPreconditionError(problem)
         for shape, executable in first.programs.executables.items():
             old = executable.program.fingerprint
             if shape.takes_weights and programs.model.program(shape).fingerprint != old:
@@ -108,20 +114,16 @@ class Startup:
                     f"{shape.kind} now gives another program; it or JAX's settings have changed, "
                     "or those were only its maker's thread's; make it without background=True"
                 )
-        if self._is_checked and (problem := checks.why_alone(programs, self._check_wanted)):
-            raise FailedPreconditionError(problem)
-        # A step would need a second state of all slots.
-        new = [s for s in programs.executables if s.kind == "prefill" and s not in first.seconds]
-        return self._checked_chunks(programs, first.reuses_prefixes, _warm_up(programs, new))
+        # No step is run, as it would need a second state of all slots.
+        seconds = programs.warm_up(programs.new_state(of_prompt=True))
+        return self._checked_chunks(programs, first.reuses_prefixes)._replace(seconds=seconds)
 
-    def _checked_chunks(
-        self, programs: Programs, reuses: bool, seconds: Mapping[Shape, float]
-    ) -> Ready:
+    def _checked_chunks(self, programs: Programs, reuses: bool) -> Ready:
         if not self._is_checked:
-            return Ready(programs, True, reuses, seconds)
+            return Ready(programs, True, reuses)
         if reuses and not (reuses := checks.keeps_its_past(programs)):
             user_warnings.warn(_NO_PREFIXES)
-        return Ready(programs, checks.reads_alike_in_any_chunks(programs), reuses, seconds)
+        return Ready(programs, checks.reads_alike_in_any_chunks(programs), reuses)
 
     def _show(self, done: int, _: int = 0) -> None:
         self._check_wanted()
@@ -134,19 +136,3 @@ class Startup:
 
 class _StoppedError(Exception):
     pass
-
-
-def _warm_up(programs: Programs, shapes: list[Shape]) -> dict[Shape, float]:
-    """Runs each, so that no request pays for a first run, and gives how long that took."""
-    prompt, slots = programs.new_state(of_prompt=True), programs.new_state(of_prompt=False)
-    seconds = {}
-    for shape in shapes:
-        executable, state = programs.executables[shape], prompt if shape.is_of_prompt else slots
-        given = [*(prompt.arrays if shape.kind == "insert" else ()), *state.arrays]
-        zeros = [np.zeros(spec.shape, spec.dtype) for spec in executable.inputs[: -len(given)]]
-        began = time.monotonic()
-        outputs = executable.execute([*zeros, *given]).wait()
-        if shape.kind != "keep":
-            state.replace(outputs)
-        seconds[shape] = time.monotonic() - began
-    return seconds
