@@ -18,6 +18,7 @@ _NEEDS = {
     "batch_sizes": ["embeddings"],
     "lengths": ["embeddings"],
     "prefix_cache": ["chat"],
+    "kv_type": ["chat"],
     "pack": ["chat", "embeddings"],
     "cache": ["chat", "embeddings"],
 }
@@ -44,6 +45,12 @@ def options(command: Callable[..., None]) -> Callable[..., None]:
         type=click.IntRange(0),
         metavar="MIB",
         help="Keeps ended chats, so that a tenant's next turn is not read from its start.",
+    )
+    @click.option(
+        "--kv-type",
+        type=click.Choice(["float16", "float32"], case_sensitive=False),
+        show_default="float16 for weights of 16 bits",
+        help="That in which a chat's keys and values are kept.",
     )
     @click.option("--embeddings", metavar="MODEL", help="A name on that hub, or a folder.")
     @click.option(

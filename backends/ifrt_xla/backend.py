@@ -18,7 +18,7 @@ from ifrt_py import (
     backend,
 )
 from ifrt_py.extend.jax import thread_options
-from ifrt_xla import autotune, callbacks, jaxlib_api, native, shardings
+from ifrt_xla import autotune, callbacks, jaxlib_api, native, shardings, zeros
 from ifrt_xla.compiler import Compiler, own_options
 from ifrt_xla.executable import XlaExecutable
 from ifrt_xla.jit import dispatch
@@ -61,6 +61,7 @@ class XlaBackend(backend.Backend):
         self.platform = jaxlib_api.raw_platform(self.client)
         self.timer = platforms.timer_of(self.client)
         self.placement = functools.lru_cache(MAX_PLACEMENTS)(Placement)
+        self._zeros = functools.lru_cache(zeros.MAX_PROGRAMS)(self._compile_zeros)
         self._on_device = functools.cache(jaxlib_api.single_device_sharding)
 
     def connect(self) -> Any:
@@ -135,6 +136,8 @@ class XlaBackend(backend.Backend):
 
     def put(self, value: Any, where: Any) -> Array:
         placement = self.placement(value.shape, value.dtype, self.as_sharding(where))
+        if isinstance(where, jax.Device) and zeros.is_broadcast_zero(value):
+            return self._zeros(value.shape, value.dtype, where).run_untracked([])[0]  # type: ignore[no-any-return]
         if not self.owns(value) or not self._is_ours(value.sharding):
             return placement.put(on_host(value))  # type: ignore[no-any-return]
         if placement.holds(value) and value.sharding == placement.sharding and value.committed:
@@ -209,6 +212,11 @@ class XlaBackend(backend.Backend):
 
     def start_trace(self) -> backend.Tracer:
         return XlaTracer()
+
+    def _compile_zeros(self, shape: tuple[int, ...], dtype: Any, device: Any) -> XlaExecutable:
+        options = CompileOptions(devices=[device])
+        compiler = self.compiler(zeros.program(shape, dtype, self.platform), options)
+        return XlaExecutable(compiler, compiler.compile(probed=False))
 
     def _is_ours(self, sharding: Any) -> bool:
         return next(iter(sharding.device_set)).client is self.client

@@ -8,7 +8,7 @@ import jax
 
 from ifrt_py.extend.helpers import native, once
 
-PACKED_PREFIX = "ifrt_packed_"
+PACKED_PREFIX, ZEROS = "ifrt_packed_", "ifrt_zeros"
 
 
 def include_dir() -> str:
@@ -29,6 +29,7 @@ def extension() -> Any:
         ctypes.CDLL(module.__file__, mode=ctypes.RTLD_GLOBAL)
         for name, handler in module.probe_handlers().items():
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        jax.ffi.register_ffi_target(ZEROS, module.zeros_handler(), platform="cpu")
         for instructions, handlers in module.packed_handlers().items():
             for kernel, handler in handlers.items():
                 name = f"{PACKED_PREFIX}{kernel}_{instructions}"

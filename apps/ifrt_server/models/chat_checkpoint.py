@@ -47,7 +47,7 @@ class Checkpoint:
     context: int
 
 
-def load(name: str) -> Checkpoint:
+def load(name: str, cache_type: str | None = None) -> Checkpoint:
     """`name` is a folder, or else a repository on the hub. A refusal downloads no weights."""
     files = Files(name, "--chat")
     config = files.config("config.json")
@@ -61,8 +61,8 @@ def load(name: str) -> Checkpoint:
     context = min(context, config.get("sliding_window", Count, context))
     tokenizer = ChatTokenizer(files, config)
     weights = _weights(Tensors(files), config, model)
-    if weights["layers"]["down"].itemsize == 2:  # then transformers keeps 16 bits too
-        model = attrs.evolve(model, cache_type="float16")
+    is_narrow = weights["layers"]["down"].itemsize == 2  # then transformers keeps 16 bits too
+    model = attrs.evolve(model, cache_type=cache_type or ("float16" if is_narrow else "float32"))
     return Checkpoint(model, weights, tokenizer, generation, context)
 
 

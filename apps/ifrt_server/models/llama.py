@@ -114,4 +114,6 @@ def _stored(cache: Any, layer: Any, starts: Any, new: Any) -> Any:
     # With an index for each axis but the last, XLA writes in place and transposes nothing.
     slots, offsets, groups = jnp.ix_(*map(jnp.arange, new.shape[:3]))
     places = cache.at[layer, slots, groups, starts[slots] + offsets]
-    return places.set(new.astype(cache.dtype), mode="promise_in_bounds")
+    narrow = new.astype(cache.dtype)
+    # A key that has overflowed could hide its token in silence. NaN fails the request.
+    return places.set(jnp.where(jnp.isinf(narrow), np.nan, narrow), mode="promise_in_bounds")

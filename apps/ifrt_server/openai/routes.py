@@ -30,7 +30,7 @@ def start(
     server: Server, given: Checkpoints, backend: str | None, progress: Callable[[int, int], object]
 ) -> list[Route]:
     """Reads both checkpoints before it compiles either, so that a refusal is quick."""
-    decoder = None if given.chat is None else chat_checkpoint.load(given.chat)
+    decoder = None if given.chat is None else chat_checkpoint.load(given.chat, given.kv_type)
     encoder = None if given.embeddings is None else embeddings_checkpoint.load(given.embeddings)
     client = server.client(backend)
     options = ifrt.CompileOptions(cache=ifrt.CompileCache(given.cache))

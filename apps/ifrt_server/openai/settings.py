@@ -24,6 +24,7 @@ class Checkpoints:
         cache: The folder that keeps what was compiled.
         pack: A narrower arithmetic for the weights' products, or None.
         prefix_cache: The MiB for the states of ended chats, or 0.
+        kv_type: That of a chat's keys and values, or None to go by the weights.
     """
 
     chat: str | None
@@ -35,6 +36,7 @@ class Checkpoints:
     cache: Path
     pack: str | None = None
     prefix_cache: int = 0
+    kv_type: str | None = None
 
     def __bool__(self) -> bool:
         return self.chat is not None or self.embeddings is not None

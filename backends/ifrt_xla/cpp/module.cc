@@ -1,8 +1,11 @@
 #include "run.h"
 
-namespace ifrt::packed {
+namespace ifrt {
+nanobind::capsule ZerosHandler();
+namespace packed {
 nanobind::dict Handlers();
 }
+}  // namespace ifrt
 
 NB_MODULE(_native, module) {
   namespace nb = nanobind;
@@ -18,6 +21,7 @@ NB_MODULE(_native, module) {
       "id"_a, "ordinals"_a, "options"_a.none() = nb::none());
   module.def("probe_handlers", ifrt::ProbeHandlers);
   module.def("packed_handlers", ifrt::packed::Handlers);
+  module.def("zeros_handler", ifrt::ZerosHandler);
   ifrt::DefineStreamFinder(module);
   ifrt::DefineShortcuts(module);
   ifrt::DefineSignatures(module);

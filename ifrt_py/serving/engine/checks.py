@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ifrt_py.core import custom_calls
@@ -138,7 +139,7 @@ def _reads_alike(programs: Programs) -> bool:
         token, state = _read(programs, prompt, size)
         # Narrow arithmetic may well choose another of a made-up prompt's unlikely tokens.
         return [
-            *[np.asarray(token)] * (not programs.pack.narrow),
+            *[np.asarray(token)] * (not _is_narrow(programs)),
             *_cut(programs, state, len(prompt)),
         ]
 
@@ -150,8 +151,9 @@ def _keeps_its_past(programs: Programs) -> bool:
     """A chunk of a prompt is read by itself, and with what follows it."""
     prompt, count, alone = _first_chunk(programs)
     for size in {programs.sizes.chunk[0], programs.sizes.chunk[-1]}:
-        whole = _read(programs, prompt[: len(prompt) // size * size], size)[1]
-        if not _are_alike(programs, alone, _cut(programs, whole, count)):
+        whole = _read(programs, prompt[: (end := len(prompt) // size * size)], size)[1]
+        is_alike = _are_alike(programs, alone, _cut(programs, whole, count))
+        if not is_alike or not _is_unwritten(programs, whole, end):
             return False
     return True
 
@@ -159,19 +161,37 @@ def _keeps_its_past(programs: Programs) -> bool:
 def _steps_as_it_reads(programs: Programs) -> bool:
     sizes, run = programs.sizes, programs.executables
     prompt, count, alone = _first_chunk(programs)
-    first = _read(programs, prompt[:1], sizes.chunk[0])[1]
-    every = (
-        run[Shape("insert")]
-        .execute([0, 0, *first, *programs.model.initial(of_prompt=False)])
-        .wait()
+    first, every = (
+        _read(programs, prompt[:1], sizes.chunk[0])[1],
+        programs.new_state(of_prompt=False).arrays,
     )
+    every = run[Shape("insert")].execute([sizes.context[-1], 0, 0, *first, *every]).wait()
     rows, latest = sizes.slots[0], np.zeros(sizes.slots[-1], np.int32)
     for position in range(1, len(prompt[: count + 1])):
         step = run[Shape("step", round_up(sizes.context, position + 1), rows)]
         latest[0], positions = prompt[position], np.array([position, *[0] * (rows - 1)], np.int32)
         _, *every = step.execute([positions, *greedy(rows), latest, *every[1:]]).wait()
-    stepped = run[Shape("keep", round_up(programs.kept_lengths, count))].execute([0, *every]).wait()
-    return _are_alike(programs, alone, _cut(programs, stepped, count))
+    stepped = run[Shape("keep", sizes.context[-1])].execute([0, *every]).wait()
+    is_alike = _are_alike(programs, alone, _cut(programs, stepped, count))
+    return is_alike and _is_unwritten(programs, stepped, max(count + 1, sizes.chunk[0]))
+
+
+def _is_unwritten(programs: Programs, one: Sequence[Any], start: int) -> bool:
+    now, at_first = (_cut(programs, state, None, start) for state in (one, _marked(programs)))
+    return all(a.tobytes() == b.tobytes() for a, b in zip(now, at_first, strict=True))
+
+
+def _marked(programs: Programs) -> list[Any]:
+    """A prompt's first state, with -0.0 for 0.0, which adding a masked term turns into 0.0.
+
+    A model that writes in that way spreads a NaN to all positions.
+    """
+    return [
+        np.broadcast_to(-array.flat[0], array.shape)
+        if jnp.issubdtype(array.dtype, jnp.floating) and array.flat[0] == 0
+        else array
+        for array in programs.model.initial(of_prompt=True)
+    ]
 
 
 def _first_chunk(programs: Programs) -> tuple[Any, int, list[Any]]:
@@ -188,7 +208,7 @@ def _made_up(programs: Programs, count: int) -> Any:
 
 def _read(programs: Programs, prompt: Any, size: int) -> tuple[Any, list[Any]]:
     """The token and the state after a prompt, in chunks of one size."""
-    sizes, state = programs.sizes, programs.model.initial(of_prompt=True)
+    sizes, state = programs.sizes, _marked(programs)
     for start in range(0, len(prompt), size):
         real, end = prompt[start : start + size], min(start + size, sizes.context[-1])
         prefill = programs.executables[Shape("prefill", round_up(sizes.context, end), size)]
@@ -197,9 +217,9 @@ def _read(programs: Programs, prompt: Any, size: int) -> tuple[Any, list[Any]]:
     return token, state
 
 
-def _cut(programs: Programs, state: Sequence[Any], count: int) -> list[Any]:
+def _cut(programs: Programs, state: Sequence[Any], end: int | None, start: int = 0) -> list[Any]:
     in_use = (
-        tuple(slice(count if name == "context" else None) for name in leaf.shape)
+        tuple(slice(start, end) if name == "context" else slice(None) for name in leaf.shape)
         for leaf in programs.model.state.leaves
     )
     return [part.copy() for part in map(cut_out, map(np.asarray, state), in_use)]
@@ -211,6 +231,12 @@ def _are_alike(programs: Programs, first: Sequence[Any], second: Sequence[Any]) 
         return all(map(probes.are_close, first, second))
     pairs = ((np.float64(a), np.float64(b)) for a, b in zip(first, second, strict=True))
     return all(np.linalg.norm(a - b) <= _NARROW_ROUNDING * np.linalg.norm(a) for a, b in pairs)
+
+
+def _is_narrow(programs: Programs) -> bool:
+    dtypes = (leaf.dtype for leaf in programs.model.state.leaves)
+    is_half = any(jnp.issubdtype(d, jnp.floating) and np.dtype(d).itemsize < 4 for d in dtypes)
+    return is_half or programs.pack.narrow is not None
 
 
 def _of_lengths(subject: Subject, base: Sizes, lengths: Sequence[int]) -> str | None:

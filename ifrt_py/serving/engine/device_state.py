@@ -1,5 +1,6 @@
 """A state on the device, which each execution passes on to the next."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,14 @@ class DeviceState:
 
     Attributes:
         used: The slots that hold something of a request.
+        reach: For each slot, the position from which no token has been read into it.
     """
 
     def __init__(self, make: Callable[[], list[Any]]) -> None:
         self._make = make
         self._arrays: list[Any] | None = None
         self.used: set[int] = set()
+        self.reach = collections.Counter[int]()
 
     @property
     def arrays(self) -> list[Any]:
@@ -26,6 +29,9 @@ class DeviceState:
         """Takes the last of an execution's `outputs`."""
         self._arrays = outputs[-len(self.arrays) :]
 
+    def note_written(self, slot: int, end: int) -> None:
+        self.reach[slot] = max(self.reach[slot], end)
+
     def lose(self) -> None:
         """An execution has failed. The next gets new arrays."""
-        self._arrays, self.used = None, set()
+        self._arrays, self.used, self.reach = None, set(), collections.Counter()

@@ -51,7 +51,8 @@ class Engine(ClosedByWith):
         pack: As for `LoadedExecutable.bind`. By default True, and quiet if that packs nothing.
         prefixes: Keeps the state of ended requests, so that a prompt which begins alike is not read
             again. It takes your word that the state at a position depends only on the tokens up to
-            there, and is left unused, with a warning, if a trial shows otherwise.
+            there, and that the functions write only at the positions of their `tokens`. It is left
+            unused, with a warning, if a trial shows otherwise.
         options: For each compile. With a `cache`, later starts are quicker.
         progress: As for `Buckets`.
         background: Compiles only the few sizes with which any request can run, and the others on
@@ -88,7 +89,7 @@ class Engine(ClosedByWith):
         max_waiting, wanted = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
         first = wanted.fewest if checks.flag("background", background) else wanted
         packing = Pack().extended(1, True if pack is None else pack)
-        model = Model(weights, prefill, step, state, wanted.slots[-1], wanted.context[-1])
+        model = Model(weights, prefill, step, state, wanted, is_cut=prefixes is not None)
         _check_prefixes(prefixes, model.state.leaves)
         kept_lengths = wanted.context if prefixes else ()
         programs = Programs(client, model, options, packing, wanted, kept_lengths)

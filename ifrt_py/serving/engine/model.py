@@ -13,6 +13,7 @@ from ifrt_py.core.program import Program
 from ifrt_py.frontends.jax import tracing
 from ifrt_py.serving.engine.generation import greedy
 from ifrt_py.serving.engine.sampling import next_tokens
+from ifrt_py.serving.engine.sizes import Sizes
 from ifrt_py.serving.engine.state import StateShape
 
 _NUMBER = np.zeros((), np.int32)
@@ -47,6 +48,7 @@ class Model:
     That state comes with each slot's latest token, so a step needs nothing from the one before,
     and with the tokens that the slot has generated, for the penalties.
     Each program takes its state last, donated, and gives it back last. `keep` only reads it.
+    Those that overwrite a slot take first the position up to which they must.
 
     Attributes:
         vocabulary: The number of logits.
@@ -58,13 +60,15 @@ class Model:
         prefill: Callable[..., Any],
         step: Callable[..., Any],
         state: Any,
-        slots: int,
-        context: int,
+        sizes: Sizes,
+        *,
+        is_cut: bool,
     ) -> None:
-        """It keeps only the types of `weights`. `slots` and `context` are the engine's limits."""
+        """It keeps only the types of `weights`. If `is_cut`, a slot can be written in part."""
         (self._weights,) = tracing.abstract("step", [weights])
-        self._prefill, self._step, self._slots, self._context = prefill, step, slots, context
-        self.state, self.vocabulary = StateShape(state, context), 0
+        self._prefill, self._step, self.vocabulary = prefill, step, 0
+        self._slots, self._context = sizes.slots[-1], sizes.context[-1]
+        self.state = StateShape(state, self._context, sizes.context[0 if is_cut else -1])
 
     def for_one_slot(self) -> "Model":
         model = copy.copy(self)
@@ -90,12 +94,12 @@ class Model:
         kinds: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
             "prefill": (self._prefilled, (weights, ints, _NUMBER, _NUMBER, *sampling, one)),
             "step": (self._stepped, (weights, ints, *sampling, every)),
-            "clear": (lambda state: self.state.cleared(state, 0), (one,)),
-            "insert": (self._inserted, (_NUMBER, _NUMBER, one, every)),
-            "move": (self._moved, (_NUMBER, _NUMBER, every)),
-            "wipe": (self._wiped, (_NUMBER, every)),
+            "clear": (lambda end, state: self.state.cleared(state, 0, end), (_NUMBER, one)),
+            "insert": (self._inserted, (_NUMBER, _NUMBER, _NUMBER, one, every)),
+            "move": (self._moved, (_NUMBER, _NUMBER, _NUMBER, every)),
+            "wipe": (self._wiped, (_NUMBER, _NUMBER, every)),
             "keep": (self._kept, (_NUMBER, every)),
-            "reuse": (self._reused, (_NUMBER, self.state.specs(1, shape.length), one)),
+            "reuse": (self._reused, (_NUMBER, _NUMBER, self.state.specs(1, shape.length), one)),
         }
         method, examples = kinds[shape.kind]
 
@@ -131,28 +135,25 @@ class Model:
         fed_back = jnp.where(positions > 0, jnp.maximum(tokens, 0), 0)  # only padding is at 0
         return tokens, (latest.at[:rows].set(fed_back), made, state)
 
-    def _inserted(self, slot: Any, token: Any, one: Any, every: Any) -> Any:
+    def _inserted(self, end: Any, slot: Any, token: Any, one: Any, every: Any) -> Any:
         latest, made, state = every
-        parts = self.state.read(one, 0)
-        state = self.state.written(state, slot, parts)
+        state = self.state.inserted(state, slot, end, one)
         return latest.at[slot].set(token), made.at[slot].set(-1), state
 
-    def _moved(self, slot: Any, source: Any, every: Any) -> Any:
+    def _moved(self, end: Any, slot: Any, source: Any, every: Any) -> Any:
         latest, made, state = every
-        # Or XLA would read and write in one loop, for which it copies the whole state.
-        parts = jax.lax.optimization_barrier(self.state.read(state, source))
-        state = self.state.written(state, slot, parts)
+        state = self.state.moved(state, slot, end, source)
         return latest.at[slot].set(latest[source]), made.at[slot].set(made[source]), state
 
-    def _wiped(self, slot: Any, every: Any) -> Any:
+    def _wiped(self, end: Any, slot: Any, every: Any) -> Any:
         latest, made, state = every
-        return latest.at[slot].set(0), made.at[slot].set(-1), self.state.cleared(state, slot)
+        return latest.at[slot].set(0), made.at[slot].set(-1), self.state.cleared(state, slot, end)
 
     def _kept(self, slot: Any, every: Any, *, length: int) -> Any:
         return self.state.read(every[-1], slot, length)
 
-    def _reused(self, count: Any, parts: Any, one: Any, *, length: int) -> Any:
-        return self.state.begun_with(one, parts, count)
+    def _reused(self, end: Any, count: Any, parts: Any, one: Any, *, length: int) -> Any:
+        return self.state.begun_with(one, end, parts, count)
 
     def _checked(self, name: str, answer: Any, state: Any, rows: tuple[int, ...]) -> Any:
         def types(tree: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -15,7 +15,7 @@ from ifrt_py.core.pytrees import leading_pytrees
 from ifrt_py.frontends.stablehlo.payload import StableHloPayload
 from ifrt_py.runtime.client import Client
 from ifrt_py.runtime.executable import LoadedExecutable
-from ifrt_py.serving.compiling import Compile, Progress, compile_in_parallel
+from ifrt_py.serving.compiling import Compile, compile_in_parallel
 from ifrt_py.serving.engine.device_state import DeviceState
 from ifrt_py.serving.engine.model import Model, Shape
 from ifrt_py.serving.engine.sizes import Sizes
@@ -70,9 +70,9 @@ class Programs:
         bind = plain.bind if warns else plain._bind_quietly
         return attrs.evolve(self, executables={shape: bind(weights, pack=self.pack.argument)})
 
-    def completed(self, progress: Progress) -> "Programs":
-        """With all `shapes`. It traces on this thread, whose JAX settings apply."""
-        made, total = dict(self.executables), len(self.shapes)
+    def completed(self, show: Callable[[int], None]) -> "Programs":
+        """With all `shapes`. It traces on this thread, and gives `show` how many are ready."""
+        made = dict(self.executables)
         latest = [exe for shape, exe in made.items() if shape.takes_weights][-1]
 
         def with_weights(program: Program) -> LoadedExecutable:
@@ -93,7 +93,7 @@ class Programs:
             missing,
             trace,
             made.__setitem__,
-            lambda *_: progress(len(made), total),
+            lambda *_: show(len(made)),
             threads=1,
             ahead=4,
         )
@@ -102,26 +102,19 @@ class Programs:
     def warm_up(self, prompt: DeviceState, slots: DeviceState | None = None) -> dict[Shape, float]:
         """Runs each program that has its state here, so that no request pays for a first run.
 
-        It gives how long each took, and leaves the states as requests expect to find them.
+        It gives how long each took. All their arguments are zeros.
         """
-
-        def run(shape: Shape, state: DeviceState, *first: int) -> float:
-            executable = self.executables[shape]
+        seconds = {}
+        for shape, executable in self.executables.items():
+            if (state := prompt if shape.is_of_prompt else slots) is None:
+                continue
             given = [*(prompt.arrays if shape.kind == "insert" else ()), *state.arrays]
-            others = executable.inputs[len(first) : -len(given)]
+            zeros = [np.zeros(spec.shape, spec.dtype) for spec in executable.inputs[: -len(given)]]
             began = time.monotonic()
-            zeros = (np.zeros(spec.shape, spec.dtype) for spec in others)
-            outputs = executable.execute([*first, *zeros, *given]).wait()
+            outputs = executable.execute([*zeros, *given]).wait()
             if shape.kind != "keep":
                 state.replace(outputs)
-            return time.monotonic() - began
-
-        states = {shape: prompt if shape.is_of_prompt else slots for shape in self.executables}
-        seconds = {shape: run(shape, state) for shape, state in states.items() if state}
-        run(Shape("clear"), prompt)
-        if slots and self.sizes.slots[-1] > 1:  # or the one slot is never padding
-            for slot in range(self.sizes.slots[-1]):
-                run(Shape("wipe"), slots, slot)
+            seconds[shape] = time.monotonic() - began
         return seconds
 
 

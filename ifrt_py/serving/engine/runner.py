@@ -58,6 +58,9 @@ class Runner:
         self._offered = collections.deque[Ready]()
         self._take(ready)
         self._seconds |= ready.programs.warm_up(self._prompt, self._slots)
+        for state in self._prompt, self._slots:
+            state.lose()
+            state.arrays[0].block_until_ready()
 
     def offer(self, ready: Ready) -> None:
         """From any thread: more programs, which it uses from its next turn on."""
@@ -138,11 +141,13 @@ class Runner:
                 last = self.streaming.pop()
                 if slot < (source := len(self.streaming)):
                     self.streaming[slot] = last
-                    self._launch(Shape("move"), [last], [slot, source], {})
+                    end = self._overwrite(self._slots, slot, self._slots.reach[source])
+                    self._launch(Shape("move"), [last], [end, slot, source], {})
 
     def _read_chunk(self, generation: Generation) -> None:
         if generation.position == 0 and not self._reuse(generation) and self._prompt.used:
-            self._launch(Shape("clear"), [generation], [], _PROMPT)
+            end = self._overwrite(self._prompt, 0, 0)
+            self._launch(Shape("clear"), [generation], [end], _PROMPT)
         start, prompt = generation.position, generation.params.prompt
         shape = self._chunk(start, len(prompt) - start)
         tokens = prompt[start : start + shape.size]
@@ -151,6 +156,7 @@ class Runner:
         padded = np.pad(tokens, (0, shape.size - len(tokens)), "edge")
         args = [padded, start, len(tokens), *_sampling([generation] * is_last, 1)]
         self._prompt.used.add(0)
+        self._prompt.note_written(0, start + shape.size)
         self._launch(
             shape,
             [generation],
@@ -169,7 +175,8 @@ class Runner:
         self._prefixes.note_used(prefix)
         generation.position = generation.reused = count
         counters = {**_PROMPT, REUSED_TOKENS_COUNTER: count}
-        self._launch(Shape("reuse", prefix.length), [generation], [count, *prefix.arrays], counters)
+        args = [self._overwrite(self._prompt, 0, count), count, *prefix.arrays]
+        self._launch(Shape("reuse", prefix.length), [generation], args, counters)
         return True
 
     def _keep(self, slot: int) -> None:
@@ -214,7 +221,10 @@ class Runner:
         length = round_up(self._sizes.context, int(positions.max()) + 1)
         for slot in self._slots.used.intersection(range(len(generations), rows)):
             self._slots.used.remove(slot)
-            self._launch(Shape("wipe"), generations, [slot], {})
+            end = self._overwrite(self._slots, slot, 0)
+            self._launch(Shape("wipe"), generations, [end, slot], {})
+        for slot, position in enumerate(positions.tolist()):
+            self._slots.note_written(slot, position + 1)
         self._last_step = shape = Shape("step", length, rows)
         self._launch(
             shape, generations, [positions, *_sampling(generations, rows)], {TOKENS_COUNTER: 1}
@@ -227,8 +237,17 @@ class Runner:
             return  # or else it passes through a slot, from which it is kept
         self.streaming.append(generation)
         self._slots.used.add(slot)
-        args = [slot, generation.tokens[0] if generation.tokens else 0, *self._prompt.arrays]
+        end = self._overwrite(self._slots, slot, self._prompt.reach[0])
+        args = [end, slot, generation.tokens[0] if generation.tokens else 0, *self._prompt.arrays]
         self._launch(Shape("insert"), [generation], args, _PROMPT)
+
+    def _overwrite(self, state: DeviceState, slot: int, reach: int) -> int:
+        """Notes a slot's new `reach`, and gives up to which position it must be written.
+
+        Only of a model whose prefixes are reused is it known that it writes no later position.
+        """
+        end, state.reach[slot] = max(state.reach[slot], reach), reach
+        return self._sizes.context[-1] if self._prefixes is None else end
 
     def _launch(
         self,

@@ -22,7 +22,7 @@ from ifrt_py.system.heap import release_free_memory
 
 _NO_PREFIXES = (
     "the engine reuses no prefix, as in a trial the state at a position depended on later tokens, "
-    "or on whether prefill or step had read them"
+    "or on whether prefill or step had read them, or was written before its token came"
 )
 
 
@@ -55,6 +55,7 @@ class Startup:
     def __init__(self, wanted: Programs, progress: Progress, *, is_checked: bool) -> None:
         self._wanted, self._progress, self._is_checked = wanted, progress, is_checked
         self.is_over, self._is_stopped = threading.Event(), False
+        self._shown: int | None = None
 
     def first(self, sizes: Sizes, weights: Any, *, warns: bool) -> Ready:
         """The programs of `sizes`, or those for one slot if the step is not shown to take more."""
@@ -111,8 +112,8 @@ class Startup:
             old = executable.program.fingerprint
             if shape.takes_weights and programs.model.program(shape).fingerprint != old:
                 raise FailedPreconditionError(
-                    f"{shape.kind} now gives another program; it or JAX's settings have changed, "
-                    "or those were only its maker's thread's; make it without background=True"
+                    f"{shape.kind} now traces to another program, so it has changed or JAX's "
+                    "settings differ on this thread; make the engine without background=True"
                 )
         # No step is run, as it would need a second state of all slots.
         seconds = programs.warm_up(programs.new_state(of_prompt=True))
@@ -125,9 +126,11 @@ class Startup:
             user_warnings.warn(_NO_PREFIXES)
         return Ready(programs, checks.reads_alike_in_any_chunks(programs), reuses)
 
-    def _show(self, done: int, _: int = 0) -> None:
+    def _show(self, done: int) -> None:
         self._check_wanted()
-        self._progress(done, len(self._wanted.shapes))
+        if done != self._shown:
+            self._shown = done
+            self._progress(done, len(self._wanted.shapes))
 
     def _check_wanted(self) -> None:
         if self._is_stopped:
