@@ -20,6 +20,7 @@ import ifrt_py as ifrt
 import toy_model as toy
 from gates import PATIENCE, keyed
 from ifrt_py import serving
+from ifrt_py.serving.engine import runner
 from ifrt_xla import jaxlib_api
 
 ONE_SLOT = {"slots": 1, "context": [toy.CONTEXT], "chunk": [8]}
@@ -184,6 +185,21 @@ def test_it_pays_for_the_rows_and_the_length_in_use_and_never_compiles(
     kinds = [kind for kind, _, _ in controls.seen]
     assert kinds.count("prefill") > 3 and ("prefill", "prefill") not in itertools.pairwise(kinds)
     assert controls.seen.count(("step", 3, 32)) == 2 and controls.seen[-1] == ("step", 1, 32)
+
+
+@pytest.mark.parametrize(
+    "sizes, most, together", [((4, 4, 4), 4, 3), ((4, 8, 8), 1, 2), ((4, 9, 4), 4, 1)]
+)
+def test_short_prompts_that_wait_together_are_read_before_the_first_step(
+    watched, controls, monkeypatch, sizes, most, together
+):
+    monkeypatch.setattr(runner, "MOST_TOGETHER", most)
+    list(watched.generate([1], 1))  # after which no earlier test's step is still to come
+    controls.seen.clear()
+    with watched._admission.lock:
+        streams = [watched.generate(range(size), 9) for size in sizes]
+    assert list(map(list, streams)) == [toy.greedy(range(size), 9) for size in sizes]
+    assert [kind for kind, _, _ in controls.seen].index("step") == together
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """An engine reuses the start of a prompt, with the same tokens, and only within a tenant."""
 
+import warnings
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -119,3 +122,85 @@ def test_a_model_that_does_not_keep_its_past_reuses_nothing(client):
             for _ in range(2):
                 assert len(list(stream := engine.generate(PROMPT[:5], 2))) == 2
             assert stream.reused_tokens == 0
+
+
+def summing_prefill(table, past, tokens, start, count, length):
+    """The next token follows from all of a slot, so anything that was left there shows."""
+    offsets = jnp.arange(len(tokens))
+    past = past.at[0, start + offsets].set(jnp.where(offsets < count, tokens + 1, 0))
+    return table[past.sum().astype(int) % 10], past
+
+
+def summing_step(table, past, tokens, positions, length):
+    past = past.at[jnp.arange(len(tokens)), positions].set(tokens + 1)
+    return table[past[: len(tokens)].sum(1).astype(int) % 10], past
+
+
+def summing_engine(client, prefill=summing_prefill, step=summing_step, slots=(1, 3)):
+    table, state = np.eye(10, dtype="f4"), serving.Padded(["slots", "context"], np.float32)
+    sizes = {"slots": slots, "context": [5, 32], "chunk": [4]}  # 5 does not divide 32
+    cache = serving.PrefixCache()
+    return serving.Engine(client, table, prefill, step, state, sizes=sizes, prefixes=cache)
+
+
+def summed(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append((sum(tokens) + len(tokens)) % 10)
+    return tokens[len(prompt) :]
+
+
+@pytest.fixture(scope="module")
+def summing(client):
+    with warnings.catch_warnings(action="error"):
+        engine = summing_engine(client)
+    with engine:
+        yield engine
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 2), st.integers(1, 31), st.integers(1, 31), st.booleans()),
+        min_size=2,
+        max_size=8,
+    )
+)
+def test_a_slot_that_is_overwritten_in_part_keeps_nothing_of_the_last_request(summing, requests):
+    started = []
+    for token, size, count, is_cancelled in requests:
+        prompt, count = [token] * size, min(count, 32 - size)
+        stream = summing.generate(prompt, count)
+        if is_cancelled:
+            next(stream), stream.cancel()
+        else:
+            started.append((stream, summed(prompt, count)))
+    assert [list(stream) for stream, _ in started] == [expected for _, expected in started]
+
+
+def writing_ahead(run):
+    def changed(table, past, tokens, *rest):
+        logits, past = run(table, past, tokens, *rest)
+        return logits, past.at[0, -1].set(10.0 * tokens[0] + 10)
+
+    return changed
+
+
+def adding_everywhere(table, past, tokens, positions, length):
+    """It would spread a NaN to the whole slot."""
+    past += jax.nn.one_hot(positions, 32) * (tokens[:, None] + 1)
+    return table[past.sum(1).astype(int) % 10], past
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"prefill": writing_ahead(summing_prefill)},
+        {"step": writing_ahead(summing_step)},
+        {"step": adding_everywhere},
+    ],
+    ids=["prefill", "step", "a sum"],
+)
+def test_a_model_that_writes_later_positions_reuses_nothing(client, model):
+    with pytest.warns(RuntimeWarning, match="reuses no prefix"):
+        summing_engine(client, **model, slots=[1]).close()

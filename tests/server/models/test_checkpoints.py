@@ -202,3 +202,28 @@ def test_a_file_is_taken_for_absent_only_if_the_hub_says_so(monkeypatch):
     assert files.find("404") is None
     with pytest.raises(ifrt.UnavailableError, match=r"503 of nobody/nothing .* --chat DIR"):
         files.find("503")
+
+
+@pytest.mark.parametrize(
+    "stored, asked, kept",
+    [
+        ("float32", None, "float32"),
+        ("bfloat16", None, "float16"),
+        ("float16", "float32", "float32"),
+    ],
+)
+def test_keys_have_16_bits_if_the_weights_do_and_never_overflow_in_silence(
+    tmp_path, stored, asked, kept
+):
+    def narrowed(tensors):
+        return {"model.safetensors": {name: t.astype(stored) for name, t in tensors.items()}}
+
+    loaded = chat_checkpoint.load(small.write(tmp_path, small.llama(weights=narrowed)), asked)
+    model, layers = loaded.model, loaded.weights["layers"]
+    assert (layers["down"].dtype, model.cache["keys"].dtype) == (np.dtype(stored), np.dtype(kept))
+
+    layers["attention_norm"] *= 1e8
+    state = dict.fromkeys(model.cache, np.zeros((2, 1, model.groups, 4, model.head_size), kept))
+    prefill = jax.jit(model.prefill, static_argnums=5, compiler_options=QUICKLY)
+    logits, state = prefill(loaded.weights, state, np.int32([5, 6, 7, 8]), np.int32(0), 4, 4)
+    assert np.isnan(logits).any() == (kept == "float16") and not np.isinf(state["keys"]).any()

@@ -9,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ifrt_py as ifrt
+from ifrt_xla import jaxlib_api
 from ifrt_xla.packing import attention, calls, rows, weights
 from packed_programs import checked, kernels, normal, weight
 
@@ -230,20 +231,22 @@ def test_each_function_is_right_over_the_whole_range(client, ours, exact):
 
 
 @pytest.mark.long
-@settings(max_examples=30)
+@settings(max_examples=40)
 @given(
     st.sampled_from([1, 2, 5, 30]),
     st.integers(2, 50),
     st.tuples(*[st.sampled_from([2, 7, 16, 32])] * 2),
     st.tuples(*map(st.permutations, ["bgqhd", "bkhd", "bkhe", "bgqhe"])),
     st.sampled_from(["none", "causal", "padding"]),
+    st.sampled_from([jnp.float32, jnp.float16, jnp.bfloat16]),
     st.integers(0, 99),
 )
-def test_attention_in_any_layout(client, queries, keys, widths, layouts, mask, seed):
+def test_attention_in_any_layout(client, queries, keys, widths, layouts, mask, dtype, seed):
     sizes = dict(zip("bghqkde", (2, 1 + seed % 3, 2, queries, keys, *widths), strict=True))
     q, k, v, out = map("".join, layouts)
 
     def attend(w, x, query, key, value, lengths):
+        key, value = key.astype("f4"), value.astype("f4")
         scores = jnp.einsum(f"{q},{k}->bhgqk", query, key) * 0.25
         if mask == "causal":
             scores = jnp.where(jnp.tri(queries, keys, dtype=bool), scores, -jnp.inf)
@@ -254,8 +257,23 @@ def test_attention_in_any_layout(client, queries, keys, widths, layouts, mask, s
     arrays = [
         spoiled(normal(*map(sizes.get, axes), seed=n), seed) for n, axes in enumerate((q, k, v))
     ]
+    arrays[1:] = (array.astype(dtype) for array in arrays[1:])
     packed = checked(client, attend, weight(2, 2), normal(1, 2), *arrays, np.array([1, keys], "i4"))
     assert kernels(packed) == {"product": 1, "attention": 1}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("queries, keys, pitch", [(3, 37, 32), (3, 16, 33), (9, 37, 32)])
+def test_attention_reads_a_narrow_cache_where_it_lies(client, dtype, queries, keys, pitch):
+    def attend(w, x, cache, layer):
+        key, value = (cache[layer, n, :keys, :32].astype("f4") for n in range(2))
+        return jax.nn.softmax(x @ w @ key.T) @ value
+
+    cache = normal(3, 2, 41, pitch).astype(dtype)
+    packed = checked(client, attend, weight(8, 32), normal(queries, 8), cache, np.int32(1))
+    text = jaxlib_api.optimized_hlo(packed._dispatcher.executable.code.loaded)
+    (call,) = (line for line in text.splitlines() if "ifrt_packed_attention" in line)
+    assert call.count(f"f16[3,2,41,{pitch}]") == 2
 
 
 def test_a_rows_result_does_not_depend_on_the_rows_beside_it(client):
