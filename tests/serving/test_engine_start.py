@@ -49,7 +49,8 @@ def starting(client, *model, sizes=SIZES):
 def test_any_request_is_answered_before_the_rest_and_a_stream_goes_on_across_the_change(
     client, monkeypatch
 ):
-    controls = toy.Controls()
+    controls, offered, offer = toy.Controls(), [], Runner.offer
+    monkeypatch.setattr(Runner, "offer", lambda *given: offered.append(given))
     model = toy.WEIGHTS, *map(controls.watched, (toy.prefill, toy.step)), toy.STATE
     with ifrt_profiling.Ledger(client) as ledger, starting(client, *model) as (engine, go, shown):
         controls.seen.clear()
@@ -59,8 +60,6 @@ def test_any_request_is_answered_before_the_rest_and_a_stream_goes_on_across_the
         assert set(controls.seen) == {("prefill", 4, 32), ("step", 2, 32)}
         assert not ledger.explain("early").parts.get("compile")
 
-        offered, offer = [], Runner.offer
-        monkeypatch.setattr(Runner, "offer", lambda *given: offered.append(given))
         go()
         assert engine.wait_until_compiled(PATIENCE)
         controls.seen.clear()
