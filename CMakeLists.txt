@@ -38,7 +38,7 @@ target_include_directories(profiling PRIVATE ifrt_py/runtime/cpp)
 add_extension(xla ifrt_xla
   backends/ifrt_xla/cpp/module.cc backends/ifrt_xla/cpp/run.cc backends/ifrt_xla/cpp/probes.cc
   backends/ifrt_xla/cpp/kernel_api.cc backends/ifrt_xla/cpp/shortcut.cc
-  backends/ifrt_xla/cpp/signatures.cc backends/ifrt_xla/cpp/zeros.cc
+  backends/ifrt_xla/cpp/signatures.cc backends/ifrt_xla/cpp/state.cc
   backends/ifrt_xla/cpp/packed/handlers.cc)
 target_include_directories(xla PRIVATE backends/ifrt_xla/include ifrt_py/runtime/cpp)
 target_include_directories(xla SYSTEM PRIVATE "${JAXLIB_DIR}/include")

@@ -8,7 +8,7 @@ import jax
 
 from ifrt_py.extend.helpers import native, once
 
-PACKED_PREFIX, ZEROS = "ifrt_packed_", "ifrt_zeros"
+PACKED_PREFIX, STORE, ZEROS = "ifrt_packed_", "ifrt_packed_store", "ifrt_zeros"
 
 
 def include_dir() -> str:
@@ -27,9 +27,8 @@ def extension() -> Any:
     if (module := native.extension("ifrt_xla")) is not None:
         # Users' kernels look up the table's entry point by name.
         ctypes.CDLL(module.__file__, mode=ctypes.RTLD_GLOBAL)
-        for name, handler in module.probe_handlers().items():
+        for name, handler in (module.probe_handlers() | module.state_handlers()).items():
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
-        jax.ffi.register_ffi_target(ZEROS, module.zeros_handler(), platform="cpu")
         for instructions, handlers in module.packed_handlers().items():
             for kernel, handler in handlers.items():
                 name = f"{PACKED_PREFIX}{kernel}_{instructions}"

@@ -15,6 +15,7 @@ _OWN = (
     r"annotate_device_placement|(dynamic_)?ducc_fft|cpu_(digamma|lgamma)_ffi|"
     "tridiagonal_solve_perturbed_ffi|"
     "ifrt_packed_(product|rows|attention|lookup)_(avx512dot|avx512|avx2|neon)|"
+    "ifrt_packed_store|ifrt_zeros|"
     r"(xla\.sdy|mhlo|stablehlo)\.\w+|__(cudnn|cublas)\$[\w$]+|"
     rf"((lapack|blas)_[sdcz]?|(cu|hip)(solver|blas|sparse|hybrid)?_)({_ROUTINES})(_ffi)?"
 )

@@ -1,7 +1,7 @@
 #include "run.h"
 
 namespace ifrt {
-nanobind::capsule ZerosHandler();
+nanobind::dict StateHandlers();
 namespace packed {
 nanobind::dict Handlers();
 }
@@ -21,7 +21,7 @@ NB_MODULE(_native, module) {
       "id"_a, "ordinals"_a, "options"_a.none() = nb::none());
   module.def("probe_handlers", ifrt::ProbeHandlers);
   module.def("packed_handlers", ifrt::packed::Handlers);
-  module.def("zeros_handler", ifrt::ZerosHandler);
+  module.def("state_handlers", ifrt::StateHandlers);
   ifrt::DefineStreamFinder(module);
   ifrt::DefineShortcuts(module);
   ifrt::DefineSignatures(module);

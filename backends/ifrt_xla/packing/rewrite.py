@@ -9,7 +9,16 @@ from jax.extend.mlir import ir
 
 from ifrt_py import Program, backend
 from ifrt_xla import mlir, shardings
-from ifrt_xla.packing import attention, calls, lookups, products, rows, simplified, unpacked
+from ifrt_xla.packing import (
+    attention,
+    calls,
+    lookups,
+    products,
+    rows,
+    simplified,
+    stores,
+    unpacked,
+)
 from ifrt_xla.packing.flatten import flatten
 from ifrt_xla.packing.formats import NARROWER
 from ifrt_xla.packing.formula import Formula, ending_in
@@ -42,6 +51,8 @@ def packing(program: Program, bound: int, narrow: str | None) -> backend.Packing
         reasons |= {i: unpacked.reason(value) for value, i in weights.items() if i not in taken}
         if not found:
             return backend.Packing.nothing(reasons)
+        for operation in [op for op in mlir.operations(main) if opcode(op) in stores.OPCODES]:
+            stores.hand_to_kernel(operation)
         rewrite = _Rewrite(main, _shown_to_be_long(found, main))
         rewrite.run()
         inputs = rewrite.set_signature(bound)

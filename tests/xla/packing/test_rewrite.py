@@ -226,3 +226,33 @@ def test_programs_from_text_and_from_an_export_are_packed_alike(client):
         packed = client.compile(program).bind(W, pack=True)
         assert kernels(packed) == {"product": 1}
         assert_close(packed(X), layer(W, X))
+
+
+def _in_each_row(cache, new, at):
+    return jax.vmap(lambda c, n, i: jax.lax.dynamic_update_slice(c, n, (i, 0)))(cache, new, at)
+
+
+STORES = {
+    "a slice": lambda c, new, at: jax.lax.dynamic_update_slice(
+        c, new[1:, :, 3:], (at[0], at[1], at[2])
+    ),
+    "a slice in each row": _in_each_row,
+    "rows": lambda c, new, at: c.at[jnp.arange(3), at].set(new[:, 0]),
+    "columns": lambda c, new, at: c.at[:, :2, at + jnp.arange(3)].set(new[..., :3], mode="drop"),
+    "elements": lambda c, new, at: c.at[jnp.arange(3), at, 5].set(new[:, 0, 0], mode="clip"),
+    "a sum, which XLA keeps": lambda c, new, at: c.at[jnp.arange(3), at].add(new[:, 0]),
+}
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_an_array_of_bfloat16_is_written_where_it_lies(client, name):
+    def store(w, x, cache, new, at):
+        return x @ w, STORES[name](cache, new, at)
+
+    cache, new = (normal(3, rows, 64).astype(jnp.bfloat16) for rows in (400, 2))
+    exe = client.compile(ifrt.Program.from_jax(store, W, X, cache, new, np.int32([0, 0, 0])))
+    packed, kept = exe.bind(W, pack=True), client.put(cache)
+    for at in map(np.int32, [(0, 7, 39), (399, 400, -1), (-900, 2**30, 398), (61, 62, 63)]):
+        np.testing.assert_array_equal(packed(X, kept, new, at)[1], exe(W, X, cache, new, at)[1])
+    np.testing.assert_array_equal(kept, cache)
+    assert (packed.memory_stats()["temp_size_in_bytes"] < cache.nbytes) == ("sum" not in name)
