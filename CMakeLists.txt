@@ -54,7 +54,7 @@ function(add_kernels name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx512 -mavx512f -mavx512dq -mfma -mprefer-vector-width=512)
+  add_kernels(avx512 -mavx512f -mavx512dq -mfma -mprfchw -mprefer-vector-width=512)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)

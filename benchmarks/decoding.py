@@ -23,7 +23,7 @@ def rows() -> Iterator[Row]:
     loaded = chat_checkpoint.load(REPOSITORY)
     model, decode = loaded.model, functools.partial(decode_rows, loaded.model)
     with ifrt.get_client("cpu") as client:
-        weights = client.put(loaded.weights)
+        weights = client.put(jax.tree.map(np.float32, loaded.weights))
         for name, count in {"1 row": 1, "8 rows": 8}.items():
             shape = (model.layers, count, model.groups, CAPACITY, model.head_size)
             cache = {part: np.zeros(shape, np.float32) for part in model.cache}

@@ -75,7 +75,9 @@ def against_one(generate: Generate, work: Work, name: str) -> Row:
 
 
 def alone(loaded: chat_checkpoint.Checkpoint, generate: Generate, prompt: Sequence[int]) -> Row:
-    model, weights, length, count = loaded.model, jax.device_put(loaded.weights), 128, 32
+    """The loop has float32 weights, with which XLA is fastest."""
+    model, length, count = loaded.model, 128, 32
+    weights = jax.device_put(jax.tree.map(np.float32, loaded.weights))
 
     @functools.partial(jax.jit, donate_argnums=1)
     def advance(weights: Any, cache: Any, tokens: Any, start: Any) -> Any:

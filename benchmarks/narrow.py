@@ -67,19 +67,21 @@ def perplexity(client: ifrt.Client, loaded: chat_checkpoint.Checkpoint) -> Itera
     model, text = loaded.model, loaded.tokenizer.encode([{"role": "user", "content": PROSE}])
     pieces = np.int32(text[: PIECE * PIECES]).reshape(PIECES, PIECE)
 
-    def surprise(weights: Any, tokens: Any) -> Any:
+    def surprise(cache_type: str, weights: Any, tokens: Any) -> Any:
         shape = (model.layers, 1, model.groups, PIECE, model.head_size)
-        cache = {name: jnp.zeros(shape) for name in model.cache}
+        cache = {name: jnp.zeros(shape, cache_type) for name in model.cache}
         hidden, _ = model._decode(weights, cache, tokens[None], jnp.zeros(1, np.int32), PIECE)
         odds = jax.nn.log_softmax(model._logits(weights, hidden[0, :-1]))
         return -jnp.take_along_axis(odds, tokens[1:, None], 1).mean()
 
-    exe = client.compile(ifrt.Program.from_jax(surprise, loaded.weights, pieces[0]))
-    exact, *others = (
-        np.exp(np.mean(list(map(exe.bind(loaded.weights, pack=pack), pieces))))
-        for pack in (True, "bfloat16", "int8")
-    )
-    for pack, own in zip(("bfloat16", "int8"), others, strict=True):
+    def of(cache_type: str, pack: bool | str) -> float:
+        function = functools.partial(surprise, cache_type)
+        exe = client.compile(ifrt.Program.from_jax(function, loaded.weights, pieces[0]))
+        return float(np.exp(np.mean(list(map(exe.bind(loaded.weights, pack=pack), pieces)))))
+
+    exact = of("float32", True)
+    for pack, argument in {"as stored": True, "bfloat16": "bfloat16", "int8": "int8"}.items():
+        own = of(model.cache_type, argument)
         work = f"SmolLM2's perplexity on {pieces.size:,} tokens, {pack} / float32"
         yield Row(
             work, f"{own / exact:.4f}x  {own:.2f} / {exact:.2f}", "<= 1.02x", own / exact <= 1.02
@@ -124,7 +126,7 @@ def decoder(
 def third_turn(client: ifrt.Client, loaded: chat_checkpoint.Checkpoint) -> Row:
     text, tenants = loaded.tokenizer.encode([{"role": "user", "content": PROSE}]), itertools.count()
     sizes = {"slots": [1], "context": [512, 1024]}
-    with _engine(client, loaded, sizes=sizes, prefixes=serving.PrefixCache()) as engine:
+    with _engine(client, loaded, sizes=sizes) as engine:
 
         def first_token(has_earlier_turns: bool) -> float:
             with ifrt.custom_options({"tenant": next(tenants)}):
@@ -138,5 +140,6 @@ def third_turn(client: ifrt.Client, loaded: chat_checkpoint.Checkpoint) -> Row:
 
 
 def _engine(client: ifrt.Client, loaded: chat_checkpoint.Checkpoint, **how: Any) -> serving.Engine:
-    model = loaded.model
-    return serving.Engine(client, loaded.weights, model.prefill, model.step, model.cache, **how)
+    """With a cache of prefixes, as the chat server and the peer have."""
+    parts = loaded.weights, loaded.model.prefill, loaded.model.step, loaded.model.cache
+    return serving.Engine(client, *parts, prefixes=serving.PrefixCache(), **how)

@@ -18,11 +18,11 @@ class Attention {
                 (work.depth + work.value_columns + 4 * formula.step_count)};
   }
 
-  static void Run(const Work& work, int64_t task, bool, Worker& worker) {
+  static void Run(const Work& work, int64_t task, bool next_is_ours, Worker& worker) {
     const Attention attention(work);
-    if (work.format == Format::kFloat16) attention.RunBand<Half>(task, worker);
-    else if (work.format == Format::kBfloat16) attention.RunBand<Brain>(task, worker);
-    else attention.RunBand<float>(task, worker);
+    if (work.format == Format::kFloat16) attention.RunBand<Half>(task, next_is_ours, worker);
+    else if (work.format == Format::kBfloat16) attention.RunBand<Brain>(task, next_is_ours, worker);
+    else attention.RunBand<float>(task, next_is_ours, worker);
   }
 
  private:
@@ -43,7 +43,7 @@ class Attention {
 
   // `T` is the type of the keys and the values.
   template <class T>
-  void RunBand(int64_t task, Worker& worker) const {
+  void RunBand(int64_t task, bool next_is_ours, Worker& worker) const {
     constexpr int64_t kInWord = sizeof(float) / sizeof(T);
     const int64_t head = task / bands_, first = task % bands_ * kBand, rank = formula_.rank;
     const int64_t row = head * queries_ + first, rows = Least(kBand, queries_ - first);
@@ -67,11 +67,15 @@ class Attention {
       Pack(value, by_value[0], keys, by_value[1], width, packed_values);
     worker.keys = key, worker.values = value;
 
+    // The products take long enough for the memory to bring what is needed next.
+    const int64_t next_head = (head + 1) * queries_;
+    const bool fetches = next_is_ours && next_head < formula_.rows;
+    const T* next_key = fetches ? RowOf<T>(formula_, work_.right, next_head) : key;
     if (reads_keys) {
       for (int64_t k = 0; k < keys; k += kLanes) {
-        // The sums take long enough for the memory to bring what is needed next.
         for (int64_t next = k; next < Least(k + kLanes, keys); ++next) {
-          Fetch(key + Least(next + 2 * kPanel, keys - 1) * by_key[0], depth);
+          const int64_t ahead = next + Least(2 * kPanel, keys);
+          Fetch(ahead < keys ? key + ahead * by_key[0] : next_key + (ahead - keys) * by_key[0], depth);
           if (reads_values) Fetch(value + next * by_value[0], width);
         }
         for (int64_t r = 0; r < rows; ++r) {
@@ -80,6 +84,11 @@ class Attention {
         }
       }
     } else {
+      if (next_key != key && by_key[1] == 1 && by_value[1] == 1) {
+        const T* next_value = RowOf<T>(formula_, work_.values, next_head);
+        for (int64_t k = first * keys / queries_; k < (first + rows) * keys / queries_; ++k)
+          Fetch(next_key + k * by_key[0], depth), Fetch(next_value + k * by_value[0], width);
+      }
       Multiply({query, query_row, packed_keys, kPanel, depth * kPanel, scores, score_row_, rows,
                 score_row_ / kPanel, depth});
     }

@@ -10,9 +10,10 @@ namespace {
 constexpr int64_t kSlotFloats = 1024;
 
 // The result of a step. A stride of 0 repeats one vector down the rows or along them.
+// It fits two registers. Returned in memory, it would wait for all the step's stores to land.
 struct Value {
   const float* data;
-  int64_t row, vector;
+  int64_t row : 56, vector : 8;
 
   Floats at(int64_t r, int64_t v) const { return Load(data + r * row + v * vector); }
 };

@@ -11,6 +11,7 @@ namespace {
 constexpr int kTileRows = 6, kPanelVectors = kPanel / kLanes;
 
 // Columns of some matrices, of which each pass fetches the rows with the numbers of its own.
+// The first is to be written.
 struct Soon {
   struct {
     const float* data;
@@ -18,11 +19,15 @@ struct Soon {
   } of[3] = {};
 
   void Fetch(int64_t r) const {
-    for (const auto& [data, row, column, columns] : of) {
+#pragma GCC unroll 3
+    for (int i = 0; i < 3; ++i) {
       // As a number, since the row may lie past the matrix's end.
+      const auto& [data, row, column, columns] = of[i];
       const uintptr_t first = reinterpret_cast<uintptr_t>(data) + 4 * (r * row + column);
-      for (int64_t c = 0; c < columns; c += kPanel)
-        __builtin_prefetch(reinterpret_cast<const void*>(first + 4 * c), 0, 2);
+      for (int64_t c = 0; c < columns; c += kPanel) {
+        const void* line = reinterpret_cast<const void*>(first + 4 * c);
+        i == 0 ? __builtin_prefetch(line, 1, 2) : __builtin_prefetch(line, 0, 2);
+      }
     }
   }
 };
