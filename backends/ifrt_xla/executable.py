@@ -73,10 +73,11 @@ class XlaExecutable(BaseExecutable):
             outputs[index] = jax.random.wrap_key_data(outputs[index], impl=impl)
         return outputs
 
-    def run_untracked(self, args: Sequence[Any]) -> list[Any]:
-        """Runs a program without effects to its end, unseen by the runtime."""
+    def run_untracked(self, args: Sequence[Any], *, wait: bool = True) -> list[Any]:
+        """Runs a program without effects, unseen by the runtime."""
         results = jaxlib_api.execute(self.code.loaded, args, run_id.of_untracked_launch(), 0, None)
-        results.consume_token().block_until_ready()
+        if wait:
+            results.consume_token().block_until_ready()
         return results.consume_with_handlers(self._handlers)  # type: ignore[no-any-return]
 
     def obstacle_to_trial(self) -> str | None:

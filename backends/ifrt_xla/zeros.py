@@ -15,12 +15,10 @@ MAX_PROGRAMS = 16
 
 def is_broadcast_zero(value: Any) -> bool:
     """Whether it is as `numpy.broadcast_to` gives one, and large."""
-    is_large = (
-        type(value) is np.ndarray and value.nbytes >= LEAST_BYTES and value.dtype.kind in "biuf"
-    )
-    if not is_large or any(
-        step and size > 1 for step, size in zip(value.strides, value.shape, strict=True)
-    ):
+    if type(value) is not np.ndarray or value.nbytes < LEAST_BYTES:
+        return False
+    steps = (step for step, size in zip(value.strides, value.shape, strict=True) if size > 1)
+    if any(steps) or not (value.dtype.kind in "biuf" or value.dtype == jnp.bfloat16):
         return False
     return not any(value.flat[0].tobytes())
 

@@ -75,7 +75,10 @@ def test_the_cache_keeps_that_a_step_has_passed_and_only_that_step(client, tmp_p
     engine(wraps_round)
 
 
-def test_neighbours_do_not_choose_the_chunks_of_a_prefill_that_goes_by_them(client, monkeypatch):
+@pytest.mark.parametrize("dtype", [np.int32, np.float16])
+def test_neighbours_do_not_choose_the_chunks_of_a_prefill_that_goes_by_them(
+    client, monkeypatch, dtype
+):
     def by_chunk(table, past, tokens, start, count, length):
         return table[count % 10], past
 
@@ -84,7 +87,9 @@ def test_neighbours_do_not_choose_the_chunks_of_a_prefill_that_goes_by_them(clie
 
     monkeypatch.setattr(runner, "LONGEST_STALL", 0)  # any larger chunk is too long a wait
     sizes = {"slots": [2], "context": [64], "chunk": [16, 32]}
-    with serving.Engine(client, TABLE, by_chunk, step, PAST, sizes=sizes) as engine:
+    monkeypatch.setattr(runner, "MOST_TOGETHER", 0)
+    state = serving.Padded(PAST.shape, dtype)
+    with serving.Engine(client, TABLE, by_chunk, step, state, sizes=sizes) as engine:
         with engine._admission.lock:
             streams = [engine.generate([1]), engine.generate([1] * 29, 1)]
         assert list(streams[1]) == list(engine.generate([1] * 29, 1)) == [9]

@@ -188,7 +188,7 @@ def test_it_pays_for_the_rows_and_the_length_in_use_and_never_compiles(
 
 
 @pytest.mark.parametrize(
-    "sizes, most, together", [((4, 4, 4), 4, 3), ((4, 8, 8), 1, 2), ((4, 9, 4), 4, 1)]
+    "sizes, most, together", [((4, 4, 4), 4, 3), ((4, 8, 8), 2, 2), ((4, 9, 4), 4, 1)]
 )
 def test_short_prompts_that_wait_together_are_read_before_the_first_step(
     watched, controls, monkeypatch, sizes, most, together

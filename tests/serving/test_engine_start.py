@@ -143,3 +143,41 @@ def test_only_the_first_program_is_compiled_for_unpacked_weights_too(client, mon
     with serving.Engine(client, table, read, step, PAST, sizes=sizes) as engine:
         assert list(engine.generate([1], 12)) == list(range(2, 14))
     assert len(compiles) == 1 + 2 * 2 + 2
+
+
+@pytest.mark.parametrize("what", ["chunk", "length"])
+def test_an_answer_does_not_change_when_the_other_sizes_are_ready(client, what):
+    def by_size(table, past, tokens, start, count, length):
+        return table[{"chunk": len(tokens), "length": length}[what] % 10], past
+
+    def step(table, past, tokens, positions, length):
+        return table[tokens], past
+
+    sizes = {"slots": [1], "context": [8, 32], "chunk": [4, 8] if what == "chunk" else [4]}
+    with pytest.warns(RuntimeWarning, match="keeps to its first sizes.*prefill gave another"):
+        engine = serving.Engine(client, TABLE, by_size, step, PAST, sizes=sizes, background=True)
+        engine.wait_until_compiled(PATIENCE)
+    with engine:
+        assert list(engine.generate([1] * 7, 1)) == [4 if what == "chunk" else 2]
+
+
+@pytest.mark.long
+def test_neither_a_fork_nor_closing_from_progress_hangs(python):
+    said = python("""
+        import os, threading, ifrt_py as ifrt, toy_model as toy
+        from ifrt_py import serving
+        has_forked = threading.Event()
+        def progress(done, total):
+            if threading.current_thread() is not threading.main_thread():
+                has_forked.wait(), engine.close()
+        parts = ifrt.get_client(), toy.WEIGHTS, toy.prefill, toy.step, toy.STATE
+        engine = serving.Engine(*parts, sizes=toy.SIZES, background=True, progress=progress)
+        if os.fork() == 0:
+            try:
+                engine.wait_until_compiled()
+            except ifrt.FailedPreconditionError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait(), has_forked.set(), engine.wait_until_compiled()
+    """)
+    assert "fork" in said

@@ -136,11 +136,11 @@ def summing_step(table, past, tokens, positions, length):
     return table[past[: len(tokens)].sum(1).astype(int) % 10], past
 
 
-def summing_engine(client, prefill=summing_prefill, step=summing_step, slots=(1, 3)):
-    table, state = np.eye(10, dtype="f4"), serving.Padded(["slots", "context"], np.float32)
+def summing_engine(client, prefill=summing_prefill, step=summing_step, slots=(1, 3), fill=0, **how):
+    table, state = np.eye(10, dtype="f4"), serving.Padded(["slots", "context"], "f4", fill=fill)
     sizes = {"slots": slots, "context": [5, 32], "chunk": [4]}  # 5 does not divide 32
     cache = serving.PrefixCache()
-    return serving.Engine(client, table, prefill, step, state, sizes=sizes, prefixes=cache)
+    return serving.Engine(client, table, prefill, step, state, sizes=sizes, prefixes=cache, **how)
 
 
 def summed(prompt, count):
@@ -181,26 +181,37 @@ def test_a_slot_that_is_overwritten_in_part_keeps_nothing_of_the_last_request(su
 def writing_ahead(run):
     def changed(table, past, tokens, *rest):
         logits, past = run(table, past, tokens, *rest)
-        return logits, past.at[0, -1].set(10.0 * tokens[0] + 10)
+        return logits, past.at[0, -1].add(tokens[0] + 1.0)
 
     return changed
 
 
-def adding_everywhere(table, past, tokens, positions, length):
-    """It would spread a NaN to the whole slot."""
-    past += jax.nn.one_hot(positions, 32) * (tokens[:, None] + 1)
-    return table[past.sum(1).astype(int) % 10], past
+def with_a_mask(table, past, tokens, positions, length):
+    """The token 7 is a NaN, which this spreads to the whole slot."""
+    mask, new = jax.nn.one_hot(positions, 32), jnp.where(tokens == 7, np.nan, tokens + 1)
+    past = past * (1 - mask) + mask * new[:, None]
+    return table[past.sum(1).astype(int) % 10] + 0 * past.sum(1, keepdims=True), past
 
 
 @pytest.mark.parametrize(
     "model",
     [
-        {"prefill": writing_ahead(summing_prefill)},
-        {"step": writing_ahead(summing_step)},
-        {"step": adding_everywhere},
+        {"step": with_a_mask},
+        pytest.param({"step": with_a_mask, "fill": -5}, marks=pytest.mark.long),
+        pytest.param({"step": with_a_mask, "unchecked": True}, marks=pytest.mark.long),
     ],
-    ids=["prefill", "step", "a sum"],
 )
-def test_a_model_that_writes_later_positions_reuses_nothing(client, model):
-    with pytest.warns(RuntimeWarning, match="reuses no prefix"):
-        summing_engine(client, **model, slots=[1]).close()
+def test_a_nan_that_a_step_spreads_is_gone_for_the_next_request(client, model):
+    with summing_engine(client, **model, slots=[1]) as engine:
+        before = list(engine.generate([1, 1, 1, 1, 1], 2))
+        with pytest.raises(ifrt.ExecutionError, match="NaN"):
+            list(engine.generate([6], 3))
+        assert list(again := engine.generate([1, 1, 1, 1, 1], 2)) == before
+        assert again.reused_tokens == 4
+
+
+@pytest.mark.parametrize("name, run", [("prefill", summing_prefill), ("step", summing_step)])
+def test_what_a_model_writes_ahead_is_gone_for_the_next_request(client, name, run):
+    with summing_engine(client, **{name: writing_ahead(run)}, slots=[1]) as engine:
+        replies = [list(engine.generate([token], 4)) for token in (1, 8, 3, 1)]
+    assert replies[0] == replies[-1]

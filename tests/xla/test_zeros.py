@@ -1,5 +1,6 @@
 """A large broadcast zero is made on its device."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -8,7 +9,16 @@ from ifrt_xla import zeros
 
 
 @pytest.mark.parametrize(
-    "value", [np.float16(0), np.float64(0), np.bool_(0), np.float32(-0.0), np.int8(3)], ids=repr
+    "value",
+    [
+        np.float16(0),
+        np.float64(0),
+        ml_dtypes.bfloat16(0),
+        np.bool_(0),
+        np.float32(-0.0),
+        np.int8(3),
+    ],
+    ids=repr,
 )
 def test_it_has_those_bits_in_memory_that_has_held_others(value, monkeypatch):
     monkeypatch.setattr(zeros, "LEAST_BYTES", 1)

@@ -61,8 +61,9 @@ def load(name: str, cache_type: str | None = None) -> Checkpoint:
     context = min(context, config.get("sliding_window", Count, context))
     tokenizer = ChatTokenizer(files, config)
     weights = _weights(Tensors(files), config, model)
-    is_narrow = weights["layers"]["down"].itemsize == 2  # then transformers keeps 16 bits too
-    model = attrs.evolve(model, cache_type=cache_type or ("float16" if is_narrow else "float32"))
+    # transformers keeps the weights' type. float16 rounds less than bfloat16, but ends at 65,504.
+    usual = "float16" if weights["layers"]["down"].itemsize == 2 else "float32"
+    model = attrs.evolve(model, cache_type=cache_type or usual)
     return Checkpoint(model, weights, tokenizer, generation, context)
 
 
@@ -126,8 +127,8 @@ def _weights(tensors: Tensors, config: Config, model: Llama) -> Weights:
             for index in range(model.layers)
             for name, shape in parts.items()
         ]
-        is_narrow = found[0].ndim == 2 and len({each.dtype for each in found}) == 1
-        joined = np.concatenate(found, dtype=None if is_narrow else np.float32)
+        keeps_type = found[0].ndim == 2 and len({each.dtype for each in found}) == 1
+        joined = np.concatenate(found, dtype=None if keeps_type else np.float32)
         return joined.reshape(model.layers, -1, *joined.shape[1:])
 
     return {

@@ -1,10 +1,11 @@
-"""Whether a stream's tokens are the same whoever shares its steps."""
+"""Whether a stream's tokens are the same whoever shares its steps, and whatever is reused."""
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from ifrt_py.runtime.executable import LoadedExecutable, remembered
 from ifrt_py.serving.engine.generation import greedy
 from ifrt_py.serving.engine.model import Shape
 from ifrt_py.serving.engine.programs import Programs
-from ifrt_py.serving.engine.sizes import round_up
+from ifrt_py.serving.engine.sizes import Sizes, round_up
 from ifrt_py.serving.isolation import comparing, probes
 from ifrt_py.serving.isolation.cuts import cut_out
 from ifrt_py.serving.isolation.rows import Rows
@@ -24,14 +25,13 @@ from ifrt_py.serving.isolation.run import UndecidedError
 from ifrt_py.serving.isolation.subject import (
     PADDING,
     Case,
-    Sizes,
     Subject,
     small_sizes,
     verdict_name,
 )
 from ifrt_py.serving.padded import Padded
 
-_NARROW_ROUNDING = 0.05
+_NARROW_ROUNDING, _TRIES = 0.05, 3
 
 
 def why_alone(programs: Programs, before_trace: Callable[[], None] = lambda: None) -> str | None:
@@ -40,10 +40,7 @@ def why_alone(programs: Programs, before_trace: Callable[[], None] = lambda: Non
     Neighbours choose a step's `length` too, so it must not matter either.
     """
     problem = functools.cache(lambda: _problem(programs, before_trace))
-    is_shown = programs.sizes.slots[-1] == 1 or _holds(
-        "rows", ["step"], programs, lambda: not problem()
-    )
-    return None if is_shown else problem()
+    return None if _holds("rows", ["step"], programs, lambda: not problem()) else problem()
 
 
 def reads_alike_in_any_chunks(programs: Programs) -> bool:
@@ -51,29 +48,51 @@ def reads_alike_in_any_chunks(programs: Programs) -> bool:
 
     Only then may the streams that wait for a chunk have a say in its size.
     """
-    if len(programs.sizes.chunk) == 1 or programs.sizes.slots[-1] == 1:
-        return True
-    return _passes(_reads_alike, ["prefill"], programs)
+    sizes = programs.sizes
+    return len(sizes.chunk) == 1 or reads_as_with(
+        attrs.evolve(sizes, chunk=sizes.chunk[:1]), programs
+    )
+
+
+def reads_as_with(fewer: Sizes, programs: Programs) -> bool:
+    """Whether chunks of each size give what they do with `fewer` sizes, which have one chunk."""
+    trial = functools.partial(_reads_alike, attrs.evolve(programs, sizes=fewer))
+    return _passes(f"chunks {fewer}", ["prefill"], programs, trial)
 
 
 def keeps_its_past(programs: Programs) -> bool:
     """Whether, in a trial, the state up to a position is that of the tokens up to there."""
-    return _passes(_keeps_its_past, ["prefill"], programs)
+    return _passes("past", ["prefill"], programs, _keeps_its_past)
 
 
 def steps_as_it_reads(programs: Programs) -> bool:
     """Whether, in a trial, steps leave the state that a prefill of the same tokens does."""
-    return _passes(_steps_as_it_reads, ["prefill", "step", "keep"], programs)
+    return _passes("steps", ["prefill", "step", "keep"], programs, _steps_as_it_reads)
 
 
-def _passes(trial: Callable[[Programs], bool], kinds: list[str], programs: Programs) -> bool:
+def prefill_only_appends(programs: Programs) -> bool:
+    """Whether, in a trial, it writes no later position than those of its tokens."""
+    return _can_be_marked(programs) and _passes(
+        "prefill appends", ["prefill"], programs, _prefill_appends
+    )
+
+
+def step_only_appends(programs: Programs) -> bool:
+    """The same for a step."""
+    kinds = ["prefill", "step", "keep"]
+    return _can_be_marked(programs) and _passes("step appends", kinds, programs, _step_appends)
+
+
+def _passes(
+    question: str, kinds: list[str], programs: Programs, trial: Callable[[Programs], bool]
+) -> bool:
     def check() -> bool:
         try:
             return trial(programs)
         except Error:  # a model may well fail on a made-up prompt, which then shows nothing
             return False
 
-    return _holds(trial.__name__, kinds, programs, check)
+    return _holds(question, kinds, programs, check)
 
 
 def _holds(question: str, kinds: list[str], programs: Programs, check: Callable[[], bool]) -> bool:
@@ -105,10 +124,10 @@ def _problem(programs: Programs, before_trace: Callable[[], None]) -> str | None
         step = programs.client.compile(traced(rows, length), programs.options)
         return step.bind(programs.weights)
 
-    def program(given: Sizes) -> Program:
+    def program(given: Mapping[str, int]) -> Program:
         return traced(given["rows"], given["length"])
 
-    def execute(given: Sizes, args: list[Any]) -> Sequence[Any]:
+    def execute(given: Mapping[str, int], args: list[Any]) -> Sequence[Any]:
         step = compiled(given["rows"], given["length"])
         return step.execute(args[len(leaves) :]).wait()
 
@@ -131,49 +150,67 @@ def _problem(programs: Programs, before_trace: Callable[[], None]) -> str | None
         return str(error)
 
 
-def _reads_alike(programs: Programs) -> bool:
-    sizes = programs.sizes
-    prompt = _made_up(programs, sizes.chunk[-1] - 1)  # so that the last chunk has padding
+def _reads_alike(fewer: Programs, programs: Programs) -> bool:
+    def agree(seed: int) -> bool:
+        prompt = _made_up(
+            programs, programs.sizes.chunk[-1] - 1, seed
+        )  # the last chunk has padding
 
-    def read(size: int) -> list[Any]:
-        token, state = _read(programs, prompt, size)
-        # Narrow arithmetic may well choose another of a made-up prompt's unlikely tokens.
-        return [
-            *[np.asarray(token)] * (not _is_narrow(programs)),
-            *_cut(programs, state, len(prompt)),
-        ]
+        def read(own: Programs, size: int) -> tuple[int, list[Any]]:
+            token, state = _read(own, prompt, size)
+            return np.asarray(token).item(), _cut(own, state, len(prompt))
 
-    first = read(sizes.chunk[0])
-    return all(_are_alike(programs, first, read(size)) for size in sizes.chunk[1:])
+        token, state = read(fewer, fewer.sizes.chunk[0])
+        others = (read(programs, size) for size in programs.sizes.chunk)
+        return all(own == token and _are_alike(programs, state, rest) for own, rest in others)
+
+    # With numbers of few bits, rounding may well choose another of a made-up prompt's tokens.
+    sizes = (np.dtype(leaf.dtype).itemsize for leaf in programs.model.state.leaves)
+    return any(map(agree, range(_TRIES if programs.pack.narrow or min(sizes) < 4 else 1)))
 
 
 def _keeps_its_past(programs: Programs) -> bool:
     """A chunk of a prompt is read by itself, and with what follows it."""
     prompt, count, alone = _first_chunk(programs)
-    for size in {programs.sizes.chunk[0], programs.sizes.chunk[-1]}:
-        whole = _read(programs, prompt[: (end := len(prompt) // size * size)], size)[1]
-        is_alike = _are_alike(programs, alone, _cut(programs, whole, count))
-        if not is_alike or not _is_unwritten(programs, whole, end):
-            return False
-    return True
+    wholes = (state for state, _ in _in_whole_chunks(programs, prompt))
+    return all(_are_alike(programs, alone, _cut(programs, whole, count)) for whole in wholes)
+
+
+def _prefill_appends(programs: Programs) -> bool:
+    prompt, _, _ = _first_chunk(programs)
+    return all(_is_unwritten(programs, *each) for each in _in_whole_chunks(programs, prompt))
 
 
 def _steps_as_it_reads(programs: Programs) -> bool:
-    sizes, run = programs.sizes, programs.executables
     prompt, count, alone = _first_chunk(programs)
-    first, every = (
-        _read(programs, prompt[:1], sizes.chunk[0])[1],
-        programs.new_state(of_prompt=False).arrays,
-    )
+    stepped = _stepped(programs, prompt[: count + 1])
+    return _are_alike(programs, alone, _cut(programs, stepped, count))
+
+
+def _step_appends(programs: Programs) -> bool:
+    prompt = _made_up(programs, min(programs.sizes.chunk[0] + 1, programs.sizes.context[-1]))
+    return _is_unwritten(programs, _stepped(programs, prompt), len(prompt))
+
+
+def _in_whole_chunks(programs: Programs, prompt: Any) -> Iterator[tuple[list[Any], int]]:
+    """For the smallest and the largest: the state after as much as they take, and how much."""
+    for size in {programs.sizes.chunk[0], programs.sizes.chunk[-1]}:
+        count = len(prompt) // size * size
+        yield _read(programs, prompt[:count], size)[1], count
+
+
+def _stepped(programs: Programs, prompt: Any) -> list[Any]:
+    """The state of a slot into which steps have read all but the first token."""
+    sizes, run = programs.sizes, programs.executables
+    _, first = _read(programs, prompt[:1], sizes.chunk[0])
+    every = programs.new_state(of_prompt=False).arrays
     every = run[Shape("insert")].execute([sizes.context[-1], 0, 0, *first, *every]).wait()
     rows, latest = sizes.slots[0], np.zeros(sizes.slots[-1], np.int32)
-    for position in range(1, len(prompt[: count + 1])):
+    for position in range(1, len(prompt)):
         step = run[Shape("step", round_up(sizes.context, position + 1), rows)]
         latest[0], positions = prompt[position], np.array([position, *[0] * (rows - 1)], np.int32)
         _, *every = step.execute([positions, *greedy(rows), latest, *every[1:]]).wait()
-    stepped = run[Shape("keep", sizes.context[-1])].execute([0, *every]).wait()
-    is_alike = _are_alike(programs, alone, _cut(programs, stepped, count))
-    return is_alike and _is_unwritten(programs, stepped, max(count + 1, sizes.chunk[0]))
+    return run[Shape("keep", sizes.context[-1])].execute([0, *every]).wait()
 
 
 def _is_unwritten(programs: Programs, one: Sequence[Any], start: int) -> bool:
@@ -194,6 +231,12 @@ def _marked(programs: Programs) -> list[Any]:
     ]
 
 
+def _can_be_marked(programs: Programs) -> bool:
+    """Whether `_marked` changes each array that could hold a NaN."""
+    inexact = (a for a in programs.model.state.leaves if jnp.issubdtype(a.dtype, jnp.inexact))
+    return all(jnp.issubdtype(a.dtype, jnp.floating) and a.fill == 0 for a in inexact)
+
+
 def _first_chunk(programs: Programs) -> tuple[Any, int, list[Any]]:
     """A prompt, how many of its tokens make a smallest chunk, and the state of only those."""
     sizes = programs.sizes
@@ -202,8 +245,10 @@ def _first_chunk(programs: Programs) -> tuple[Any, int, list[Any]]:
     return prompt, count, _cut(programs, _read(programs, prompt[:count], sizes.chunk[0])[1], count)
 
 
-def _made_up(programs: Programs, count: int) -> Any:
-    return np.random.default_rng(0).integers(programs.model.vocabulary, size=count, dtype=np.int32)
+def _made_up(programs: Programs, count: int, seed: int = 0) -> Any:
+    return np.random.default_rng(seed).integers(
+        programs.model.vocabulary, size=count, dtype=np.int32
+    )
 
 
 def _read(programs: Programs, prompt: Any, size: int) -> tuple[Any, list[Any]]:
@@ -233,13 +278,7 @@ def _are_alike(programs: Programs, first: Sequence[Any], second: Sequence[Any]) 
     return all(np.linalg.norm(a - b) <= _NARROW_ROUNDING * np.linalg.norm(a) for a, b in pairs)
 
 
-def _is_narrow(programs: Programs) -> bool:
-    dtypes = (leaf.dtype for leaf in programs.model.state.leaves)
-    is_half = any(jnp.issubdtype(d, jnp.floating) and np.dtype(d).itemsize < 4 for d in dtypes)
-    return is_half or programs.pack.narrow is not None
-
-
-def _of_lengths(subject: Subject, base: Sizes, lengths: Sequence[int]) -> str | None:
+def _of_lengths(subject: Subject, base: Mapping[str, int], lengths: Sequence[int]) -> str | None:
     """A stream at the start, middle or end of each length must get the same at the next."""
     for length, longer in itertools.pairwise(lengths):
         places = {"context": [n if n < length else PADDING for n in range(base["context"])]}

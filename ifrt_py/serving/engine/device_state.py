@@ -32,6 +32,11 @@ class DeviceState:
     def note_written(self, slot: int, end: int) -> None:
         self.reach[slot] = max(self.reach[slot], end)
 
+    def overwrite(self, slot: int, reach: int) -> int:
+        """Notes that a slot gets contents of this `reach`, and gives how far to write for that."""
+        end, self.reach[slot] = max(self.reach[slot], reach), reach
+        return end
+
     def lose(self) -> None:
         """An execution has failed. The next gets new arrays."""
         self._arrays, self.used, self.reach = None, set(), collections.Counter()

@@ -51,14 +51,14 @@ class Engine(ClosedByWith):
         pack: As for `LoadedExecutable.bind`. By default True, and quiet if that packs nothing.
         prefixes: Keeps the state of ended requests, so that a prompt which begins alike is not read
             again. It takes your word that the state at a position depends only on the tokens up to
-            there, and that the functions write only at the positions of their `tokens`. It is left
-            unused, with a warning, if a trial shows otherwise.
+            there, and is left unused, with a warning, if a trial shows otherwise.
         options: For each compile. With a `cache`, later starts are quicker.
         progress: As for `Buckets`.
         background: Compiles only the few sizes with which any request can run, and the others on
             a thread of its own while it serves. That thread calls the functions, and `progress`.
         unchecked: Takes your word that a step treats its slots apart, and that its `length` changes
             no result. Otherwise, unless that is shown, streams run one at a time, with a warning.
+            It skips the trials for `prefixes` and `background` too.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class Engine(ClosedByWith):
         max_waiting, wanted = checks.integer("max_waiting", max_waiting, 0), Sizes.of(sizes)
         first = wanted.fewest if checks.flag("background", background) else wanted
         packing = Pack().extended(1, True if pack is None else pack)
-        model = Model(weights, prefill, step, state, wanted, is_cut=prefixes is not None)
+        model = Model(weights, prefill, step, state, wanted, in_blocks=prefixes is not None)
         _check_prefixes(prefixes, model.state.leaves)
         kept_lengths = wanted.context if prefixes else ()
         programs = Programs(client, model, options, packing, wanted, kept_lengths)
@@ -101,7 +101,7 @@ class Engine(ClosedByWith):
             self._admission = Admission[Generation](self._sample, slots, max_waiting, fair)
             self._scheduler = SlotScheduler(self._admission)
             runner = Runner(ready, self._scheduler, Prefixes(prefixes) if prefixes else None)
-        self._vocabulary, self._is_compiled = ready.programs.model.vocabulary, startup.is_over
+        self._vocabulary, self._startup = ready.programs.model.vocabulary, startup
 
         def work() -> None:
             with startup.finishing(ready, runner.offer):
@@ -170,8 +170,10 @@ class Engine(ClosedByWith):
         return stream
 
     def wait_until_compiled(self, timeout: float | None = None) -> bool:
-        """Waits for what it compiles in the background. False if `timeout` seconds pass first."""
-        return self._is_compiled.wait(timeout and checks.seconds("timeout", timeout))
+        """Waits until its thread has compiled all sizes or given up. False if `timeout` passes."""
+        if not self._startup.is_over.is_set():
+            _ = self._sample.bound_arrays  # raises in a forked child, which lacks that thread
+        return self._startup.is_over.wait(timeout and checks.seconds("timeout", timeout))
 
     @property
     def waiting(self) -> int:
@@ -191,7 +193,8 @@ class Engine(ClosedByWith):
             timeout: After these seconds, cancels those that are left.
         """
         # With no stream left, only a caller with time waits for the last step.
-        self._lifetime.close(cancel, timeout, wait_for_device=not cancel and timeout is None)
+        has_time = not cancel and timeout is None and not self._startup.is_on_own_thread
+        self._lifetime.close(cancel, timeout, wait_for_device=has_time)
 
     def __repr__(self) -> str:
         slots = f"{self.in_flight} of {self._sizes.slots[-1]} slots of {self._sizes.context[-1]}"

@@ -62,13 +62,13 @@ class Model:
         state: Any,
         sizes: Sizes,
         *,
-        is_cut: bool,
+        in_blocks: bool,
     ) -> None:
-        """It keeps only the types of `weights`. If `is_cut`, a slot can be written in part."""
+        """It keeps only the types of `weights`. If `in_blocks`, a slot can be written in part."""
         (self._weights,) = tracing.abstract("step", [weights])
         self._prefill, self._step, self.vocabulary = prefill, step, 0
         self._slots, self._context = sizes.slots[-1], sizes.context[-1]
-        self.state = StateShape(state, self._context, sizes.context[0 if is_cut else -1])
+        self.state = StateShape(state, self._context, sizes.context[0 if in_blocks else -1])
 
     def for_one_slot(self) -> "Model":
         model = copy.copy(self)

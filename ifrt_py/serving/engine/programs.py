@@ -70,8 +70,11 @@ class Programs:
         bind = plain.bind if warns else plain._bind_quietly
         return attrs.evolve(self, executables={shape: bind(weights, pack=self.pack.argument)})
 
-    def completed(self, show: Callable[[int], None]) -> "Programs":
-        """With all `shapes`. It traces on this thread, and gives `show` how many are ready."""
+    def completed(self, show: Callable[[int], None], *, on_this_thread: bool = False) -> "Programs":
+        """With all `shapes`. It gives `show` how many are ready.
+
+        This thread traces, and another compiles, unless that core is better left to requests.
+        """
         made = dict(self.executables)
         latest = [exe for shape, exe in made.items() if shape.takes_weights][-1]
 
@@ -89,14 +92,15 @@ class Programs:
             return functools.partial(self.client.compile, program, self.options)
 
         missing = [shape for shape in self.shapes if shape not in made]
-        compile_in_parallel(
-            missing,
-            trace,
-            made.__setitem__,
-            lambda *_: show(len(made)),
-            threads=1,
-            ahead=4,
-        )
+        if on_this_thread:
+            for shape in missing:
+                made[shape] = trace(shape)()
+                show(len(made))
+        else:
+            take = made.__setitem__
+            compile_in_parallel(
+                missing, trace, take, lambda *_: show(len(made)), threads=1, ahead=4
+            )
         return attrs.evolve(self, executables=made)
 
     def warm_up(self, prompt: DeviceState, slots: DeviceState | None = None) -> dict[Shape, float]:

@@ -20,7 +20,7 @@ from ifrt_py.serving.engine.startup import Ready
 
 # While others stream, a chunk may take as long as this many steps, unless it is the smallest.
 LONGEST_STALL = 2
-# Before the first step after a rest, it reads short prompts of up to so many largest chunks in all.
+# Before the first step after a rest, it reads short prompts of under so many largest chunks in all.
 MOST_TOGETHER = 4
 _IN_FLIGHT = 2  # the second runs while the host looks at the first
 _MOST_PADDING = 4 / 3
@@ -53,7 +53,8 @@ class Runner:
         self._launched = collections.deque[_Launched]()
         self._seconds: dict[Shape, float] = {}
         self._last_step: Shape | None = None
-        self._is_prompts_turn, self._room_together = True, -1
+        self._is_prompts_turn = True
+        self._tokens_before_step = 0  # of prompts, that it may still read before it has to step
         self._free_since = 0.0
         self._offered = collections.deque[Ready]()
         self._take(ready)
@@ -68,7 +69,7 @@ class Runner:
 
     def _take(self, ready: Ready) -> None:
         self._programs, self._sizes = ready.programs, ready.programs.sizes
-        self._may_shorten_chunks = ready.may_shorten_chunks
+        self._may_shorten_chunks, self._only_appends = ready.may_shorten_chunks, ready.only_appends
         self._prefixes = self._prefixes if ready.reuses_prefixes else None
         self._seconds |= ready.seconds
 
@@ -111,7 +112,7 @@ class Runner:
             self._is_prompts_turn = False
             self._read_chunk(generation)
         elif self._has_to_step():
-            self._is_prompts_turn, self._room_together = True, -1
+            self._is_prompts_turn, self._tokens_before_step = True, 0
             self._step()
         else:
             return False
@@ -119,16 +120,16 @@ class Runner:
 
     def _count_together(self, generation: Generation | None) -> None:
         """Short prompts that wait together start to stream together, so that steps are full."""
-        largest = self._sizes.chunk[-1]
+        smallest, largest = self._sizes.chunk[0], self._sizes.chunk[-1]
         if not self.streaming:
-            self._room_together = MOST_TOGETHER * largest
-        elif generation is not None and len(generation.params.prompt) <= largest:
-            self._room_together -= max(len(generation.params.prompt), self._sizes.chunk[0])
+            self._tokens_before_step = MOST_TOGETHER * largest
+        elif generation is not None and (count := len(generation.params.prompt)) <= largest:
+            self._tokens_before_step -= max(count, smallest)
         else:
-            self._room_together = -1
+            self._tokens_before_step = 0
 
     def _has_to_step(self) -> bool:
-        return bool(self.streaming) and self._room_together < 0
+        return bool(self.streaming) and self._tokens_before_step <= 0
 
     def _fill_gaps(self) -> None:
         """Keeps the streams in the first slots, so that a step computes no more than those."""
@@ -242,12 +243,8 @@ class Runner:
         self._launch(Shape("insert"), [generation], args, _PROMPT)
 
     def _overwrite(self, state: DeviceState, slot: int, reach: int) -> int:
-        """Notes a slot's new `reach`, and gives up to which position it must be written.
-
-        Only of a model whose prefixes are reused is it known that it writes no later position.
-        """
-        end, state.reach[slot] = max(state.reach[slot], reach), reach
-        return self._sizes.context[-1] if self._prefixes is None else end
+        end = state.overwrite(slot, reach)
+        return end if self._only_appends else self._sizes.context[-1]
 
     def _launch(
         self,

@@ -20,10 +20,7 @@ from ifrt_py.serving.engine.sizes import Sizes
 from ifrt_py.system import user_warnings
 from ifrt_py.system.heap import release_free_memory
 
-_NO_PREFIXES = (
-    "the engine reuses no prefix, as in a trial the state at a position depended on later tokens, "
-    "or on whether prefill or step had read them, or was written before its token came"
-)
+_NO_PREFIXES = "the engine reuses no prefix, as in a trial the state at a position depended on {}"
 
 
 class Ready(NamedTuple):
@@ -31,12 +28,14 @@ class Ready(NamedTuple):
 
     Attributes:
         may_shorten_chunks: Whether a prompt may be read in smaller chunks while others stream.
+        only_appends: Whether a slot need be overwritten only as far as tokens have been read in.
         seconds: How long those that have been run took.
     """
 
     programs: Programs
     may_shorten_chunks: bool
     reuses_prefixes: bool
+    only_appends: bool = False
     seconds: Mapping[Shape, float] = {}
 
 
@@ -56,6 +55,11 @@ class Startup:
         self._wanted, self._progress, self._is_checked = wanted, progress, is_checked
         self.is_over, self._is_stopped = threading.Event(), False
         self._shown: int | None = None
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_on_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def first(self, sizes: Sizes, weights: Any, *, warns: bool) -> Ready:
         """The programs of `sizes`, or those for one slot if the step is not shown to take more."""
@@ -63,19 +67,21 @@ class Startup:
             self._show(0)
             programs = attrs.evolve(self._wanted, sizes=sizes).with_weights(weights, warns=warns)
             programs = programs.completed(self._show)
-            if self._is_checked and (problem := checks.why_alone(programs)):
+            if self._is_checked and sizes.slots[-1] > 1 and (problem := checks.why_alone(programs)):
                 user_warnings.warn(f"the engine runs one stream at a time, as {problem}")
                 self._wanted = self._wanted.for_one_slot()
                 programs = programs.for_one_slot().with_weights(weights, warns=False)
                 programs = programs.completed(self._show)
-            reuses = bool(programs.kept_lengths)
-            if reuses and self._is_checked and not checks.steps_as_it_reads(programs):
-                user_warnings.warn(_NO_PREFIXES)
-                reuses = False
-            ready = self._checked_chunks(programs, reuses)
         if programs.sizes == self._wanted.sizes:
             self.is_over.set()
-        return ready
+        reuses = bool(programs.kept_lengths)
+        if not self._is_checked:
+            return Ready(programs, True, reuses)
+        if reuses and not (reuses := checks.steps_as_it_reads(programs)):
+            user_warnings.warn(_NO_PREFIXES.format("whether prefill or step had read its tokens"))
+        may_shorten = programs.sizes.slots[-1] == 1 or checks.reads_alike_in_any_chunks(programs)
+        appends = reuses and checks.step_only_appends(programs)
+        return _after_trials_of_prefills(Ready(programs, may_shorten, reuses, appends))
 
     @contextlib.contextmanager
     def finishing(self, first: Ready, take: Callable[[Ready], object]) -> Iterator[None]:
@@ -91,11 +97,12 @@ class Startup:
             thread.join()
 
     def _finish(self, first: Ready, take: Callable[[Ready], object]) -> None:
+        self._thread = threading.current_thread()
         try:
             with start_request(), contextlib.suppress(_StoppedError):
                 take(self._rest(first))
         except Exception as error:
-            if not self._is_stopped:
+            if not self._is_stopped and first.programs.client.runtime.refusal is None:
                 user_warnings.warn(
                     f"the engine keeps to its first sizes, which are slower: {error}"
                 )
@@ -104,8 +111,10 @@ class Startup:
             self.is_over.set()
 
     def _rest(self, first: Ready) -> Ready:
+        """No answer may depend on whether it came before or after these."""
         with sharing_traces():
-            programs = attrs.evolve(first.programs, sizes=self._wanted.sizes).completed(self._show)
+            programs = attrs.evolve(first.programs, sizes=self._wanted.sizes)
+            programs = programs.completed(self._show, on_this_thread=True)
             if self._is_checked and (problem := checks.why_alone(programs, self._check_wanted)):
                 raise FailedPreconditionError(problem)
         for shape, executable in first.programs.executables.items():
@@ -117,14 +126,12 @@ class Startup:
                 )
         # No step is run, as it would need a second state of all slots.
         seconds = programs.warm_up(programs.new_state(of_prompt=True))
-        return self._checked_chunks(programs, first.reuses_prefixes)._replace(seconds=seconds)
-
-    def _checked_chunks(self, programs: Programs, reuses: bool) -> Ready:
+        ready = first._replace(programs=programs, seconds=seconds)
         if not self._is_checked:
-            return Ready(programs, True, reuses)
-        if reuses and not (reuses := checks.keeps_its_past(programs)):
-            user_warnings.warn(_NO_PREFIXES)
-        return Ready(programs, checks.reads_alike_in_any_chunks(programs), reuses)
+            return ready
+        if not checks.reads_as_with(first.programs.sizes, programs):
+            raise FailedPreconditionError("in a trial, prefill gave another answer at other sizes")
+        return _after_trials_of_prefills(ready)
 
     def _show(self, done: int) -> None:
         self._check_wanted()
@@ -135,6 +142,14 @@ class Startup:
     def _check_wanted(self) -> None:
         if self._is_stopped:
             raise _StoppedError
+
+
+def _after_trials_of_prefills(ready: Ready) -> Ready:
+    reuses = ready.reuses_prefixes
+    if reuses and not (reuses := checks.keeps_its_past(ready.programs)):
+        user_warnings.warn(_NO_PREFIXES.format("later tokens"))
+    appends = reuses and ready.only_appends and checks.prefill_only_appends(ready.programs)
+    return ready._replace(reuses_prefixes=reuses, only_appends=appends)
 
 
 class _StoppedError(Exception):
