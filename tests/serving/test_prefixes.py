@@ -2,7 +2,6 @@
 
 import warnings
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -188,7 +187,8 @@ def writing_ahead(run):
 
 def with_a_mask(table, past, tokens, positions, length):
     """The token 7 is a NaN, which this spreads to the whole slot."""
-    mask, new = jax.nn.one_hot(positions, 32), jnp.where(tokens == 7, np.nan, tokens + 1)
+    mask = jnp.where(jnp.arange(32) == positions[:, None], 1.0, 0.0)
+    new = jnp.where(tokens == 7, np.nan, tokens + 1)
     past = past * (1 - mask) + mask * new[:, None]
     return table[past.sum(1).astype(int) % 10] + 0 * past.sum(1, keepdims=True), past
 
