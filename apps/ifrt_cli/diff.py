@@ -18,6 +18,7 @@ from ifrt_profiling.analysis.moments import Moment
 from ifrt_profiling.analysis.view import View
 from ifrt_profiling.store import gaps, loading, rotation
 from ifrt_profiling.store.columns import Codes
+from ifrt_profiling.store.schema import NO_END_NS
 from ifrt_profiling.text import clock_text
 
 WORSE = 3
@@ -121,7 +122,7 @@ class _Reader:
                 "choose a shorter one"
             )
         period = diff.served_period(whole, self._by, self._names)
-        bounds = view.since_ns or 0, view.until_ns or 2**63 - 1
+        bounds = view.since_ns or 0, view.until_ns or NO_END_NS
         return period.outside(*bounds), period.between(*bounds)
 
     def _view(self, files: Sequence[Path], prefix: str) -> View:

@@ -9,16 +9,18 @@ import attrs
 import numpy as np
 
 from ifrt_py.backend import Pack
+from ifrt_py.core import custom_calls
 from ifrt_py.core.compile_options import CompileOptions
 from ifrt_py.core.program import Program
 from ifrt_py.core.pytrees import leading_pytrees
 from ifrt_py.frontends.stablehlo.payload import StableHloPayload
 from ifrt_py.runtime.client import Client
-from ifrt_py.runtime.executable import LoadedExecutable
+from ifrt_py.runtime.executable import LoadedExecutable, remembered
 from ifrt_py.serving.compiling import Compile, compile_in_parallel
 from ifrt_py.serving.engine.device_state import DeviceState
 from ifrt_py.serving.engine.model import Model, Shape
 from ifrt_py.serving.engine.sizes import Sizes
+from ifrt_py.serving.isolation.subject import verdict_name
 
 
 @attrs.frozen
@@ -102,6 +104,18 @@ class Programs:
                 missing, trace, take, lambda *_: show(len(made)), threads=1, ahead=4
             )
         return attrs.evolve(self, executables=made)
+
+    def holds(self, question: str, kinds: Sequence[str], check: Callable[[], bool]) -> bool:
+        """A cache keeps that the programs of these kinds have passed, which spares the check."""
+        own = {shape: exe.program for shape, exe in self.executables.items() if shape.kind in kinds}
+        if any(custom_calls.others(program.custom_calls) for program in own.values()):
+            return check()  # as no fingerprint covers a callback's code
+
+        def name() -> str:
+            programs = [(shape, program.fingerprint) for shape, program in own.items()]
+            return verdict_name(question, programs, self.model.state.leaves, self.pack.narrow)
+
+        return bool(remembered(self.options, name, lambda: check() or None))
 
     def warm_up(self, prompt: DeviceState, slots: DeviceState | None = None) -> dict[Shape, float]:
         """Runs each program that has its state here, so that no request pays for a first run.

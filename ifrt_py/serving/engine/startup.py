@@ -13,7 +13,7 @@ from ifrt_py.frontends.jax_internals import sharing_traces
 from ifrt_py.runtime.request import Request, request
 from ifrt_py.serving.admission.lifetime import start_thread
 from ifrt_py.serving.compiling import Progress
-from ifrt_py.serving.engine import checks
+from ifrt_py.serving.engine import checks, trials
 from ifrt_py.serving.engine.model import Shape
 from ifrt_py.serving.engine.programs import Programs
 from ifrt_py.serving.engine.sizes import Sizes
@@ -77,10 +77,10 @@ class Startup:
         reuses = bool(programs.kept_lengths)
         if not self._is_checked:
             return Ready(programs, True, reuses)
-        if reuses and not (reuses := checks.steps_as_it_reads(programs)):
+        if reuses and not (reuses := trials.steps_as_it_reads(programs)):
             user_warnings.warn(_NO_PREFIXES.format("whether prefill or step had read its tokens"))
-        may_shorten = programs.sizes.slots[-1] == 1 or checks.reads_alike_in_any_chunks(programs)
-        appends = reuses and checks.step_only_appends(programs)
+        may_shorten = programs.sizes.slots[-1] == 1 or trials.reads_alike_in_any_chunks(programs)
+        appends = reuses and trials.step_only_appends(programs)
         return _after_trials_of_prefills(Ready(programs, may_shorten, reuses, appends))
 
     @contextlib.contextmanager
@@ -129,7 +129,7 @@ class Startup:
         ready = first._replace(programs=programs, seconds=seconds)
         if not self._is_checked:
             return ready
-        if not checks.reads_as_with(first.programs.sizes, programs):
+        if not trials.reads_as_with(first.programs.sizes, programs):
             raise FailedPreconditionError("in a trial, prefill gave another answer at other sizes")
         return _after_trials_of_prefills(ready)
 
@@ -146,9 +146,9 @@ class Startup:
 
 def _after_trials_of_prefills(ready: Ready) -> Ready:
     reuses = ready.reuses_prefixes
-    if reuses and not (reuses := checks.keeps_its_past(ready.programs)):
+    if reuses and not (reuses := trials.keeps_its_past(ready.programs)):
         user_warnings.warn(_NO_PREFIXES.format("later tokens"))
-    appends = reuses and ready.only_appends and checks.prefill_only_appends(ready.programs)
+    appends = reuses and ready.only_appends and trials.prefill_only_appends(ready.programs)
     return ready._replace(reuses_prefixes=reuses, only_appends=appends)
 
 

@@ -28,6 +28,9 @@ _OLD_OUTCOMES: dict[str, extend.Outcome] = {
     "CancelledError": "cancelled",
 }
 
+NO_END_NS = 2**63 - 1
+"""Later than any time that is stored."""
+
 Int64: TypeAlias = Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _OptionInt: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]

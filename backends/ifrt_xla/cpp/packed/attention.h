@@ -75,7 +75,8 @@ class Attention {
       for (int64_t k = 0; k < keys; k += kLanes) {
         for (int64_t next = k; next < Least(k + kLanes, keys); ++next) {
           const int64_t ahead = next + Least(2 * kPanel, keys);
-          Fetch(ahead < keys ? key + ahead * by_key[0] : next_key + (ahead - keys) * by_key[0], depth);
+          if (ahead < keys) Fetch(key + ahead * by_key[0], depth);
+          else Fetch(next_key + (ahead - keys) * by_key[0], depth);
           if (reads_values) Fetch(value + next * by_value[0], width);
         }
         for (int64_t r = 0; r < rows; ++r) {

@@ -8,6 +8,7 @@ from ifrt_profiling.analysis.changes.steps import steps
 from ifrt_profiling.analysis.requests import Requests
 from ifrt_profiling.analysis.view import View
 from ifrt_profiling.store.columns import Codes
+from ifrt_profiling.store.schema import NO_END_NS
 from ifrt_profiling.text import clock_text
 from ifrt_py import InvalidArgumentError, NotFoundError
 
@@ -43,7 +44,7 @@ def of_periods(before: Period, after: Period, tolerance: float) -> Diff:
     whole = compare(before, after, tolerance)
     if whole.verdict != "no change" or not (found := steps(after, tolerance).found):
         return whole
-    late = compare(before, after.between(found[-1].at_ns, 2**63 - 1), tolerance)
+    late = compare(before, after.between(found[-1].at_ns, NO_END_NS), tolerance)
     if late.verdict == "worse":
         note = f"After has a step at {clock_text(found[-1].at_ns)}; this is of the time since then."
         return attrs.evolve(late, notes=[note, *late.notes])

@@ -17,6 +17,7 @@ from ifrt_profiling.analysis.changes.parts import times_by_part
 from ifrt_profiling.analysis.changes.period import SCOPES, SIZE_CLASSES, Period
 from ifrt_profiling.analysis.changes.series import SHORTEST, Cut, Series
 from ifrt_profiling.store.columns import NONE, Column, commonest
+from ifrt_profiling.store.schema import NO_END_NS
 from ifrt_profiling.text import clock_text
 
 MAX_STEPS = 8
@@ -60,7 +61,7 @@ def steps(period: Period, tolerance: float = TOLERANCE) -> Steps:
         return compare(*sides, tolerance)
 
     while True:
-        edges = [0, *(cut.at_ns for cut in cuts), 2**63 - 1]
+        edges = [0, *(cut.at_ns for cut in cuts), NO_END_NS]
         changes = [change(*edges[n : n + 3]) for n in range(len(cuts))]
         if not (idle := [cut for n, cut in enumerate(cuts) if not _is_step(changes, n)]):
             found = [Step(each.after.first_ns, each) for each in changes]
@@ -98,7 +99,7 @@ def _cuts(period: Period) -> tuple[list[Cut], bool]:
 
     cuts: list[Cut] = []
     while True:
-        edges = [0, *(cut.at_ns for cut in cuts), 2**63 - 1]
+        edges = [0, *(cut.at_ns for cut in cuts), NO_END_NS]
         found = list(filter(None, map(best, edges, edges[1:])))
         if not found or len(cuts) == MAX_STEPS:
             return cuts, bool(found)
