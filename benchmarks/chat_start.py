@@ -82,8 +82,6 @@ def _start(folder: Path, command: str, cache: Path) -> Start:
             while not re.search(r"\b(\d+) of \1 shapes", Path(log.name).read_text()):
                 time.sleep(0.1)
             compiled = time.perf_counter() - began
-            while psutil.Process(process.pid).cpu_percent(1) > 20:  # it checks them too
-                pass
             return Start(first_answer, compiled, early, _after_chats(port, process.pid))
         finally:
             process.terminate()

@@ -101,6 +101,7 @@ class Startup:
         try:
             with start_request(), contextlib.suppress(_StoppedError):
                 take(self._rest(first))
+                self._show(len(self._wanted.shapes))
         except Exception as error:
             if not self._is_stopped and first.programs.client.runtime.refusal is None:
                 user_warnings.warn(
@@ -114,7 +115,8 @@ class Startup:
         """No answer may depend on whether it came before or after these."""
         with sharing_traces():
             programs = attrs.evolve(first.programs, sizes=self._wanted.sizes)
-            programs = programs.completed(self._show, on_this_thread=True)
+            most = len(programs.shapes) - 1  # the last is shown once all are in use
+            programs = programs.completed(lambda n: self._show(min(n, most)), on_this_thread=True)
             if self._is_checked and (problem := checks.why_alone(programs, self._check_wanted)):
                 raise FailedPreconditionError(problem)
         for shape, executable in first.programs.executables.items():

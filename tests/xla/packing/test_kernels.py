@@ -276,6 +276,21 @@ def test_attention_reads_a_narrow_cache_where_it_lies(client, dtype, queries, ke
     assert call.count(f"f16[3,2,41,{pitch}]") == 2
 
 
+@pytest.mark.parametrize("queries", [3, 9])
+def test_attention_does_not_depend_on_how_many_keys_are_masked(client, queries):
+    """A longer neighbour adds such keys, and int8 would make much of a last bit."""
+
+    def attend(w, x, cache):
+        scores = jnp.where(jnp.arange(cache.shape[1]) < 123, x @ w @ cache[0].T, -jnp.inf)
+        return jax.nn.softmax(scores) @ cache[1]
+
+    w, x, cache = weight(8, 32), normal(queries, 8), normal(2, 256, 32)
+    first, *others = (
+        checked(client, attend, w, x, cache[:, :n])(x, cache[:, :n]) for n in (123, 136, 144, 256)
+    )
+    np.testing.assert_array_equal(others, [first] * 3)
+
+
 def test_a_rows_result_does_not_depend_on_the_rows_beside_it(client):
     w, x = weight(800, 70), normal(101, 800)
 

@@ -133,13 +133,15 @@ class Evaluation {
 
   template <class F>
   Floats Reduce(F f, float identity, Value x, int64_t r) const {
-    // Two chains, so that one does not wait for the other.
+    // Two chains, so that one does not wait for the other. A term's place in them does not depend
+    // on the row's length, so neither does a softmax over masked keys, not even in its last bit.
     const int64_t last = vectors_ - 1;
-    Floats odd = Splat(identity);
-    Floats even = FirstLanes(x.at(r, last), part_.columns - last * kLanes, identity);
+    Floats even = Splat(identity), odd = even;
     int64_t v = 0;
-    for (; v + 1 < last; v += 2) odd = f(odd, x.at(r, v)), even = f(even, x.at(r, v + 1));
-    if (v < last) odd = f(odd, x.at(r, v));
+    for (; v + 1 < last; v += 2) even = f(even, x.at(r, v)), odd = f(odd, x.at(r, v + 1));
+    const Floats end = FirstLanes(x.at(r, last), part_.columns - last * kLanes, identity);
+    if (v < last) even = f(even, x.at(r, v)), odd = f(odd, end);
+    else even = f(even, end);
     return AcrossLanes(f(odd, even), f);
   }
 
