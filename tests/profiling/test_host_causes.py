@@ -39,7 +39,8 @@ MS = 10**6
 
 
 @pytest.fixture
-def ledger():
+def ledger(monkeypatch):
+    monkeypatch.setattr(watcher, "MAX_LOAD", 1)  # under a sanitizer, it would pause to save CPU
     gc.freeze()  # or a collection of what other tests have left could outlast what is planted
     with ifrt_profiling.instrument(), Ledger() as ledger:
         yield ledger
@@ -107,11 +108,8 @@ def test_it_finds_the_work_of_a_request_in_other_tasks_and_threads(ledger, run):
 
 
 @pytest.mark.parametrize("where", ["task", "child task", "pool"])
-def test_a_call_that_holds_the_gil_is_found_though_other_threads_get_it_first(
-    ledger, where, monkeypatch
-):
+def test_a_call_that_holds_the_gil_is_found_though_other_threads_get_it_first(ledger, where):
     """Its request may be over before the watcher has the GIL."""
-    monkeypatch.setattr(watcher, "MAX_LOAD", 1)  # under a sanitizer, it would pause to save CPU
     is_over, variables = threading.Event(), [contextvars.ContextVar("own") for _ in range(100)]
 
     def rival():
@@ -350,7 +348,6 @@ def test_it_survives_threads_and_collections_that_come_and_go(ledger, caplog, mo
             deep(40)
 
     monkeypatch.setattr(watcher, "PERIOD_NS", 10_000)
-    monkeypatch.setattr(watcher, "MAX_LOAD", 1)
     thresholds, interval = gc.get_threshold(), sys.getswitchinterval()
     gc.set_threshold(5, 50, 10**6), sys.setswitchinterval(1e-5)
     try:

@@ -58,7 +58,6 @@ def test_any_request_is_answered_before_the_rest_and_a_stream_goes_on_across_the
             streams = [engine.generate(range(n), 32 - n) for n in (1, 9, 31)]
             assert list(map(list, streams)) == [toy.greedy(range(n), 32 - n) for n in (1, 9, 31)]
         assert set(controls.seen) == {("prefill", 4, 32), ("step", 2, 32)}
-        assert not ledger.explain("early").parts.get("compile")
 
         go()
         assert engine.wait_until_compiled(PATIENCE)
@@ -70,7 +69,11 @@ def test_any_request_is_answered_before_the_rest_and_a_stream_goes_on_across_the
         assert list(across) == toy.greedy([1, 2], 30)
         assert (controls.seen[1], controls.seen[-1]) == (("step", 2, 32), ("step", 1, 32))
         controls.seen.clear()
-        assert list(engine.generate([3], 3)) == toy.greedy([3], 3)
+        with ifrt.request("late"):
+            assert list(engine.generate([3], 3)) == toy.greedy([3], 3)
+        why = ledger.explain("early")
+        assert not why.parts["compile"] and "still starting up, in engine start" in str(why)
+        assert "starting up" not in str(ledger.explain("late"))
         assert set(controls.seen) == {("prefill", 4, 8), ("step", 1, 8)}
     assert shown == [(done, ALL) for done in range(ALL + 1)]
 

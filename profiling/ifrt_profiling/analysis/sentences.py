@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 import numpy as np
 
-from ifrt_profiling.analysis.books import Books
+from ifrt_profiling.analysis.books import UNFINISHED, Books
 from ifrt_profiling.analysis.causes import Causes
 from ifrt_profiling.analysis.compile_waits import compile_waits
 from ifrt_profiling.analysis.explanation import Explanation, Holder, by_option
@@ -55,6 +55,7 @@ class Sentences:
             yield f"It was served by {self._why.process}."
         if summary.error is not None:
             yield f"Its caller got {summary.error}"
+        yield from self._startup()
         if summary.generation is not None:
             yield generation_text(summary.generation)
         yield from self._holders(
@@ -75,6 +76,15 @@ class Sentences:
             yield f"It used {duration_text(summary.device_ns)} of the device after it had ended."
         if estimated := int(self._books.records.estimated[self._rows].sum()):
             yield f"The times of {counted(estimated, 'execution')} are the host's estimates."
+
+    def _startup(self) -> Iterator[str]:
+        books, began = self._books, self._books.start[self._request]
+        is_open = (books.state == UNFINISHED) | (books.start + books.latency > began)
+        is_here = books.writer == books.writer[self._request]
+        beside = np.flatnonzero(books.is_startup & is_here & is_open & (books.start < began))
+        if len(beside) and not books.is_startup[self._request]:
+            name = self._words.name(books.store.options[books.options[beside[0]]])
+            yield f"Its process was still starting up, in {name}, and is slower until that ends."
 
     def _holders(self, holders: Sequence[Holder], opening: str) -> Iterator[str]:
         if holders:

@@ -79,7 +79,7 @@ def end(
     if status is not None:
         request.end_as(status_outcome(status), None if status < 400 else said or f"HTTP {status}")
     elif has_hung_up:
-        request.end_as("cancelled", "the client hung up")
+        request.end_as("cancelled", "no reply, as it hung up")
     else:
         outcome: Outcome = "deadline" if isinstance(error, TimeoutError) else "failed"
         request.end_as(outcome, said or "the application gave no whole reply")
