@@ -33,7 +33,7 @@ class Helpers {
         kernel.run(work, task, task + 1 < plan.tasks, worker);
     } else {
       if (plan.weight.count) own->next_weight_ = own->lookahead_.Follow(plan.weight);
-      const auto tasks = std::make_shared<Tasks>(kernel, work, plan, threads);
+      const auto tasks = std::make_shared<Tasks>(kernel, work, plan, threads, own->next_weight_);
       for (int64_t missing = own->Offer(tasks, threads - 1); missing > 0; --missing)
         pool.Schedule([helpers = own] { helpers->Help(); });
       tasks->Finish();
@@ -49,7 +49,7 @@ class Helpers {
   // Gives the number of helpers that have to be asked for.
   int64_t Offer(std::shared_ptr<Tasks> tasks, int64_t wanted) {
     std::lock_guard lock(mutex_);
-    latest_ = std::move(tasks), after_latest_ = next_weight_, ++offers_;
+    latest_ = std::move(tasks), ++offers_;
     const int64_t missing = std::max<int64_t>(0, wanted - present_);
     present_ += missing;
     return missing;
@@ -58,25 +58,22 @@ class Helpers {
   void Help() {
     for (uint64_t seen = 0;;) {
       std::shared_ptr<Tasks> tasks;
-      Bytes next_weight;
       {
         std::lock_guard lock(mutex_);
         if (offers_ == seen) return void(--present_);
-        tasks = latest_, next_weight = after_latest_, seen = offers_;
+        tasks = latest_, seen = offers_;
       }
-      const int64_t own = tasks->Help();
       auto is_needed_elsewhere = [&] { return offers_ != seen || callers_ > 1; };
-      Lookahead::Fetch(next_weight, own, tasks->threads(), is_needed_elsewhere);
+      tasks->Help(is_needed_elsewhere);
       SoonTrue(is_needed_elsewhere);
     }
   }
 
   Lookahead lookahead_;  // these two are the caller's alone
-  Bytes next_weight_;
+  Pieces next_weight_;
 
   std::mutex mutex_;
   std::shared_ptr<Tasks> latest_;
-  Bytes after_latest_;
   std::atomic<uint64_t> offers_ = 0;
   int64_t present_ = 0;  // with those that the pool has not started yet
 };

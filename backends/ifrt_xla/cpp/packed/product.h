@@ -23,12 +23,13 @@ struct Product {
     return WithFormat<kUsesDots>(work.format, [&](auto format) -> Plan {
       using F = decltype(format);
       const int64_t left = Least(kBand, formula.rows) * PreparedRow<F>(work);
-      const int64_t words = CeilDiv(work.depth, F::kDepth) * F::kLines * formula.columns;
-      return {bands * CeilDiv(formula.columns, kStrip),
+      const int64_t words = CeilDiv(work.depth, F::kDepth) * F::kLines * kStrip;
+      const int64_t strips = CeilDiv(formula.columns, kStrip);
+      return {bands * strips,
               kBand * kStrip + ScratchFloats(formula, kStrip) + left,
               // With few rows, the time goes to reading the weight.
               Most(formula.rows, 8) * formula.columns * work.depth,
-              {reinterpret_cast<uintptr_t>(work.right.data), bands == 1 ? 4 * words : 0}};
+              {reinterpret_cast<uintptr_t>(work.right.data), bands == 1 ? strips : 0, 4 * words}};
     });
   }
 
@@ -92,11 +93,16 @@ struct Product {
       const int64_t count = Least(most, units - done), unit = F::kLines * kPanel;
       const int64_t at = column * lines + done * unit;
       const bool is_last = done + count == units;
-      const int64_t ahead = !is_last ? count * unit : next_is_ours ? next_strip - at : 0;
+      const uintptr_t here = reinterpret_cast<uintptr_t>(work.right.data + at);
+      const int64_t ahead = !is_last           ? count * unit
+                            : next_is_ours     ? next_strip - at
+                            : worker.next_call ? int64_t(worker.next_call - here) / 4
+                                               : 0;
       Multiply<F>({left + done * F::kLeft, left_row, work.right.data + at, kPanel, lines * kPanel,
                    sums, kStrip, part.rows, CeilDiv(part.columns, kPanel), count, done > 0, ahead,
                    is_last ? &soon : nullptr});
     }
+    if (!next_is_ours) worker.next_call = 0;  // it is fetched now
     Evaluate(formula, part, sums, kStrip, out, formula.columns, slots);
   }
 };

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "lookahead.h"
 #include "work.h"
 
 namespace ifrt::packed {
@@ -29,8 +30,8 @@ bool SoonTrue(Condition condition) {
 
 class Tasks {
  public:
-  Tasks(const Kernel& kernel, const Work& work, const Plan& plan, int64_t threads)
-      : kernel_(kernel), work_(work), plan_(plan), ranges_(threads), left_(plan.tasks) {
+  Tasks(const Kernel& kernel, const Work& work, const Plan& plan, int64_t threads, Pieces next)
+      : kernel_(kernel), work_(work), plan_(plan), next_(next), ranges_(threads), left_(plan.tasks) {
     for (int64_t i = 0; i < threads; ++i) {
       ranges_[i].next = plan.tasks * i / threads;
       ranges_[i].end = plan.tasks * (i + 1) / threads;
@@ -44,18 +45,19 @@ class Tasks {
     if (!SoonTrue([&] { return left_ == 0; })) ended_.get_future().wait();
   }
 
-  int64_t threads() const { return ranges_.size(); }
-
-  // Gives the helper's number, from 1. One that comes when `work` is gone finds no task.
-  int64_t Help() {
+  // A helper that comes when `work` is gone finds no task. It then fetches for the next product.
+  template <class Condition>
+  void Help(Condition is_needed_elsewhere) {
     const size_t own = ++helpers_;
-    if (own >= ranges_.size() || left_ == 0) return own;
-    std::fenv_t before;
-    std::fegetenv(&before);
-    std::fesetenv(&environment_);  // whether subnormals are zero must not depend on the thread
-    Take(own);
-    std::fesetenv(&before);
-    return own;
+    if (own >= ranges_.size()) return;
+    if (left_ > 0) {
+      std::fenv_t before;
+      std::fegetenv(&before);
+      std::fesetenv(&environment_);  // whether subnormals are zero must not depend on the thread
+      Take(own);
+      std::fesetenv(&before);
+    }
+    Lookahead::Fetch(next_, own, ranges_.size(), is_needed_elsewhere);
   }
 
   // Each thread keeps the most that it has needed. packing/ bounds that through the sizes.
@@ -82,6 +84,7 @@ class Tasks {
   void Take(size_t own) {
     Worker worker{Scratch(plan_.scratch_floats)};
     if (worker.scratch == nullptr) return;
+    worker.next_call = Lookahead::StartOf(next_, own, ranges_.size());
     int64_t done = 0;
     for (size_t i = 0; i < ranges_.size(); ++i) {
       Range& range = ranges_[(own + i) % ranges_.size()];
@@ -94,6 +97,7 @@ class Tasks {
   const Kernel& kernel_;
   const Work& work_;
   const Plan plan_;
+  const Pieces next_;  // the weight of the product that is likely to follow
   std::vector<Range> ranges_;
   std::atomic<int64_t> left_;
   std::atomic<size_t> helpers_ = 0;

@@ -83,16 +83,17 @@ struct Work {
   const int64_t* indices;
 };
 
-struct Bytes {
+// A weight of which each task reads the next equal piece.
+struct Pieces {
   uintptr_t first = 0;
-  int64_t count = 0;
+  int64_t count = 0, bytes_each = 0;
 };
 
 // Tasks write disjoint parts of `out`, and what they write does not depend on who runs them.
 struct Plan {
   int64_t tasks, scratch_floats;
   int64_t cost;  // about the number of multiplications that take as long
-  Bytes weight;  // if the tasks go through one, once and in order
+  Pieces weight;
 };
 
 // What one thread keeps from one task of a call to the next.
@@ -100,6 +101,7 @@ struct Worker {
   float* scratch;
   const void *keys = nullptr, *values = nullptr;   // those that attention has packed there
   int64_t first_row = -1;                          // of the band that a product has rounded there
+  uintptr_t next_call = 0;                         // where it will likely read first in that call
 };
 
 struct Kernel {
