@@ -31,7 +31,12 @@ bool SoonTrue(Condition condition) {
 class Tasks {
  public:
   Tasks(const Kernel& kernel, const Work& work, const Plan& plan, int64_t threads, Pieces next)
-      : kernel_(kernel), work_(work), plan_(plan), next_(next), ranges_(threads), left_(plan.tasks) {
+      : kernel_(kernel),
+        work_(work),
+        plan_(plan),
+        next_(next),
+        ranges_(threads),
+        left_(plan.tasks) {
     for (int64_t i = 0; i < threads; ++i) {
       ranges_[i].next = plan.tasks * i / threads;
       ranges_[i].end = plan.tasks * (i + 1) / threads;
