@@ -148,6 +148,7 @@ def test_only_the_first_program_is_compiled_for_unpacked_weights_too(client, mon
     assert len(compiles) == 1 + 2 * 2 + 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("what", ["chunk", "length"])
 def test_an_answer_does_not_change_when_the_other_sizes_are_ready(client, what):
     def by_size(table, past, tokens, start, count, length):

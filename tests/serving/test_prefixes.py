@@ -210,6 +210,7 @@ def test_a_nan_that_a_step_spreads_is_gone_for_the_next_request(client, model):
         assert again.reused_tokens == 4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name, run", [("prefill", summing_prefill), ("step", summing_step)])
 def test_what_a_model_writes_ahead_is_gone_for_the_next_request(client, name, run):
     with summing_engine(client, **{name: writing_ahead(run)}, slots=[1]) as engine:
