@@ -146,7 +146,7 @@ class Runner:
                     self._launch(Shape("move"), [last], [end, slot, source], {})
 
     def _read_chunk(self, generation: Generation) -> None:
-        if generation.position == 0 and not self._reuse(generation) and self._prompt.used:
+        if generation.position == 0 and not self._reuse(generation) and self._prompt.reach[0]:
             end = self._overwrite(self._prompt, 0, 0)
             self._launch(Shape("clear"), [generation], [end], _PROMPT)
         start, prompt = generation.position, generation.params.prompt
@@ -156,7 +156,6 @@ class Runner:
         is_last = generation.position == len(prompt)
         padded = np.pad(tokens, (0, shape.size - len(tokens)), "edge")
         args = [padded, start, len(tokens), *_sampling([generation] * is_last, 1)]
-        self._prompt.used.add(0)
         self._prompt.note_written(0, start + shape.size)
         self._launch(
             shape,

@@ -88,14 +88,13 @@ def _reads_alike(fewer: Programs, programs: Programs) -> bool:
 
 def _keeps_its_past(programs: Programs) -> bool:
     """A chunk of a prompt is read by itself, and with what follows it."""
-    prompt, count, alone = _first_chunk(programs)
-    wholes = (state for state, _ in _in_whole_chunks(programs, prompt))
+    _, count, alone = _first_chunk(programs)
+    wholes = (state for state, _ in _in_whole_chunks(programs))
     return all(_are_alike(programs, alone, _cut(programs, whole, count)) for whole in wholes)
 
 
 def _prefill_appends(programs: Programs) -> bool:
-    prompt, _, _ = _first_chunk(programs)
-    return all(_is_unwritten(programs, *each) for each in _in_whole_chunks(programs, prompt))
+    return all(_is_unwritten(programs, *each) for each in _in_whole_chunks(programs))
 
 
 def _steps_as_it_reads(programs: Programs) -> bool:
@@ -109,8 +108,9 @@ def _step_appends(programs: Programs) -> bool:
     return _is_unwritten(programs, _stepped(programs, prompt), len(prompt))
 
 
-def _in_whole_chunks(programs: Programs, prompt: Any) -> Iterator[tuple[list[Any], int]]:
+def _in_whole_chunks(programs: Programs) -> Iterator[tuple[list[Any], int]]:
     """For the smallest and the largest: the state after as much as they take, and how much."""
+    prompt, _ = _long_prompt(programs)
     for size in {programs.sizes.chunk[0], programs.sizes.chunk[-1]}:
         count = len(prompt) // size * size
         yield _read(programs, prompt[:count], size)[1], count
@@ -154,12 +154,18 @@ def _can_be_marked(programs: Programs) -> bool:
     return all(jnp.issubdtype(a.dtype, jnp.floating) and a.fill == 0 for a in inexact)
 
 
-def _first_chunk(programs: Programs) -> tuple[Any, int, list[Any]]:
-    """A prompt, how many of its tokens make a smallest chunk, and the state of only those."""
+def _long_prompt(programs: Programs) -> tuple[Any, int]:
+    """One that fills the largest chunk, and how many of its tokens make a smallest chunk."""
     sizes = programs.sizes
     count = min(sizes.chunk[0], sizes.context[-1] - 1)
-    prompt = _made_up(programs, min(max(2 * count, sizes.chunk[-1]), sizes.context[-1]))
-    return prompt, count, _cut(programs, _read(programs, prompt[:count], sizes.chunk[0])[1], count)
+    return _made_up(programs, min(max(2 * count, sizes.chunk[-1]), sizes.context[-1])), count
+
+
+def _first_chunk(programs: Programs) -> tuple[Any, int, list[Any]]:
+    """What `_long_prompt` gives, and the state after only that chunk."""
+    prompt, count = _long_prompt(programs)
+    _, state = _read(programs, prompt[:count], programs.sizes.chunk[0])
+    return prompt, count, _cut(programs, state, count)
 
 
 def _made_up(programs: Programs, count: int, seed: int = 0) -> Any:
