@@ -138,7 +138,7 @@ class XlaBackend(backend.Backend):
         placement = self.placement(value.shape, value.dtype, self.as_sharding(where))
         if isinstance(where, jax.Device) and zeros.is_broadcast_zero(value):
             make = self._zeros(value.shape, value.dtype, where)
-            return make.run_untracked([], wait=False)[0]  # type: ignore[no-any-return]
+            return make.untracked_outputs([])[0]  # type: ignore[no-any-return]
         if not self.owns(value) or not self._is_ours(value.sharding):
             return placement.put(on_host(value))  # type: ignore[no-any-return]
         if placement.holds(value) and value.sharding == placement.sharding and value.committed:

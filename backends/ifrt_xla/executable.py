@@ -73,12 +73,16 @@ class XlaExecutable(BaseExecutable):
             outputs[index] = jax.random.wrap_key_data(outputs[index], impl=impl)
         return outputs
 
-    def run_untracked(self, args: Sequence[Any], *, wait: bool = True) -> list[Any]:
-        """Runs a program without effects, unseen by the runtime."""
-        results = jaxlib_api.execute(self.code.loaded, args, run_id.of_untracked_launch(), 0, None)
-        if wait:
-            results.consume_token().block_until_ready()
-        return results.consume_with_handlers(self._handlers)  # type: ignore[no-any-return]
+    def run_untracked(self, args: Sequence[Any]) -> None:
+        """Runs a program without effects to its end, unseen by the runtime."""
+        self._start_untracked(args).consume_token().block_until_ready()
+
+    def untracked_outputs(self, args: Sequence[Any]) -> list[Any]:
+        """Starts it in the same way, and does not wait."""
+        return self._start_untracked(args).consume_with_handlers(self._handlers)  # type: ignore[no-any-return]
+
+    def _start_untracked(self, args: Sequence[Any]) -> Any:
+        return jaxlib_api.execute(self.code.loaded, args, run_id.of_untracked_launch(), 0, None)
 
     def obstacle_to_trial(self) -> str | None:
         """Why it must not be run on made-up inputs, if it must not."""
